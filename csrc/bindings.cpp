@@ -208,8 +208,7 @@ void bind_sampling(nb::module_& module) {
   });
   module.def("noise_at", [](const std::vector<uint32_t>& tokens, uint64_t key, uint32_t position) {
     std::vector<float> noise(tokens.size());
-    for (size_t at = 0; at < tokens.size(); ++at)
-      active_kernels().add_noise(&noise[at], tokens[at], 1, key, position, 1);
+    active_kernels().add_noise(noise.data(), tokens.data(), int(tokens.size()), key, position, 1);
     return noise;
   });
   // These write in place, so a converted copy would lose the result.
@@ -227,11 +226,13 @@ void bind_sampling(nb::module_& module) {
       "logits"_a.noconvert(), "temperature"_a, "top_h"_a, "top_k"_a, "top_p"_a, "min_p"_a, "typical_p"_a);
   module.def(
       "add_noise",
-      [](const Vector<float>& values, uint64_t key, uint32_t position, float scale) {
-        active_kernels().add_noise(span_of(values).data(), 0, checked_size(values.size(), "too few or too many logits"),
-                                   key, position, scale);
+      [](const Vector<float>& values, uint64_t key, uint32_t position, float scale,
+         const std::optional<Vector<const uint32_t>>& tokens) {
+        require(!tokens || tokens->size() == values.size(), "the tokens do not match their values");
+        active_kernels().add_noise(span_of(values).data(), tokens ? span_of(*tokens).data() : nullptr,
+                                   checked_size(values.size(), "too few or too many logits"), key, position, scale);
       },
-      "values"_a.noconvert(), "key"_a, "position"_a, "scale"_a);
+      "values"_a.noconvert(), "key"_a, "position"_a, "scale"_a, "tokens"_a = nb::none());
 }
 
 void bind_suffix_index(nb::module_& module) {

@@ -63,8 +63,8 @@ struct Kernels {
   float (*maximum)(const float* values, int count);
   // The sum of exp((value - shift) * scale). The terms go to `terms` unless it is null.
   float (*sum_exp)(const float* values, int count, float shift, float scale, float* terms);
-  // Adds `scale` times the Gumbel noise of each token.
-  void (*add_noise)(float* values, uint32_t first_token, int count, uint64_t key, uint32_t position, float scale);
+  // Adds `scale` times the Gumbel noise of each token. Null stands for the tokens from 0 on.
+  void (*add_noise)(float* values, const uint32_t* tokens, int count, uint64_t key, uint32_t position, float scale);
   uint32_t (*read_memory)(const uint8_t* bytes, size_t size, int streams, bool prefetch);
   double (*multiply_adds)(int rounds);  // returns how many it did
 };

@@ -11,8 +11,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Gaps within a pass are microseconds, and Python's between passes a few hundred. Waking a sleeper costs about 50.
-constexpr auto kWorkerSpin = std::chrono::microseconds(500);
+// Gaps within a pass are microseconds, and planning between passes takes up to a millisecond or two.
+constexpr auto kWorkerSpin = std::chrono::microseconds(2000);
 // A task seldom takes longer, so past this its thread has probably lost its core and could use the caller's.
 constexpr auto kCallerSpin = std::chrono::microseconds(300);
 

@@ -1,6 +1,8 @@
 #include "sampling.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <limits>
 
 #include "dispatch.h"
@@ -13,6 +15,7 @@ namespace {
 constexpr float kExcluded = -std::numeric_limits<float>::infinity();
 // Top-H takes the entropy of this many tokens, as its authors and transformers do.
 constexpr size_t kEntropyTokens = 100;
+constexpr int kSpan = 8 * kBlock;
 
 struct Candidate {
   float value;
@@ -33,15 +36,25 @@ float inverse_of(float temperature) {
 
 // The best `count`, in no order.
 std::vector<Candidate> best_candidates(std::span<const float> values, size_t count) {
-  std::vector<Candidate> best;
+  const int size = size_of(values);
+  std::vector<float> peaks(divide_up(size, kSpan));
+  for (int span = 0; span < int(peaks.size()); ++span)
+    peaks[span] = active_kernels().maximum(&values[span * kSpan], std::min(kSpan, size - span * kSpan));
+  // At least `count` values reach the peak of that rank, so most spans need no second look.
   float threshold = kExcluded;
+  if (peaks.size() > count) {
+    std::vector<float> ranked = peaks;
+    std::nth_element(ranked.begin(), ranked.begin() + (count - 1), ranked.end(), std::greater());
+    threshold = std::nextafter(ranked[count - 1], kExcluded);
+  }
+  std::vector<Candidate> best;
   const auto shrink = [&] {
     std::nth_element(best.begin(), best.begin() + (count - 1), best.end());
     best.resize(count);
     threshold = best.back().value;
   };
-  const int size = size_of(values);
   for (int first = 0; first < size; first += kBlock) {
+    if (peaks[first / kSpan] <= threshold) continue;
     const int end = std::min(size, first + kBlock);
     int above = 0;  // counted without a branch, so that most blocks are skipped at vector speed
     for (int at = first; at < end; ++at) above += values[at] > threshold;

@@ -69,7 +69,7 @@ def test_weights_that_do_no_better_are_dropped(deep, trained, monkeypatch, caplo
     def ruined(student, batch):
         student.scales = dict.fromkeys(student.scales, 0.0)
 
-    monkeypatch.setattr(starts, "find_scales", ruined)
+    monkeypatch.setattr(starts, "_find_scales", ruined)
     learner = Learner(LoadedModels(deep, draft=trained("eagle3")), NAMED["eagle3"])
     ask(learner, prompts(100, 0))
     with caplog.at_level(logging.INFO, "forerun"):

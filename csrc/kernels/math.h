@@ -34,7 +34,7 @@ FORERUN_INLINE Floats logarithm(Floats x) {
 FORERUN_INLINE Floats load_some(const float* from, int count, float filler) {
   if (count >= kLanes) return load<Floats>(from);
   Floats values = splat(filler);
-  for (int lane = 0; lane < count; ++lane) values[lane] = from[lane];
+  for (int lane = 0; lane < count; ++lane) values[lane] = load<float>(from + lane);
   return values;
 }
 

@@ -27,11 +27,13 @@ FORERUN_INLINE Floats gumbel(Words bits) {
   return -logarithm(-(logarithm(rest) + rounding));
 }
 
-static void add_noise(float* values, uint32_t first_token, int count, uint64_t key, uint32_t position, float scale) {
+static void add_noise(float* values, const uint32_t* tokens, int count, uint64_t key, uint32_t position, float scale) {
   for (int at = 0; at < count; at += kLanes) {
     const Floats before = load_some(values + at, count - at, -kInfinity);
     if (fold<kLanes, float>(&before, kLarger) == -kInfinity) continue;
-    const Floats noise = gumbel(threefry(key, (Words)lane_numbers() + (first_token + at), position - Words{}));
+    const Words ids =
+        tokens ? (Words)load_some((const float*)tokens + at, count - at, 0.f) : (Words)lane_numbers() + at;
+    const Floats noise = gumbel(threefry(key, ids, position - Words{}));
     store_some(values + at, count - at, fma(noise, splat(scale), before));
   }
 }

@@ -173,7 +173,7 @@ void check_sampling() {
     absorb(best.data(), best.size() * sizeof(int32_t));
     truncate(logits, 3, {1, 500, 0.95, 0.01, 0.9});
     truncate(logits, 3, {0.8});
-    active_kernels().add_noise(logits.data(), 5, int(size), 0x0123456789abcdef, 77, 0.7f);
+    active_kernels().add_noise(logits.data(), nullptr, int(size), 0x0123456789abcdef, 77, 0.7f);
     absorb(logits.data(), size * sizeof(float));
     logits[0] = NAN;
     logits[size / 2] = INFINITY;

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -43,6 +44,12 @@ class Rows(NamedTuple):
     parents: Sequence[int]
     outputs: int  # how many of the last nodes need logits
     open_ended: bool = False  # the last node's will not be read
+
+
+def output_rows(work: Sequence[Rows]) -> list[int]:
+    """Among the rows of the whole pass."""
+    ends = accumulate(len(item.tokens) for item in work)
+    return [row for item, end in zip(work, ends, strict=True) for row in range(end - item.outputs, end)]
 
 
 class CostHint(NamedTuple):

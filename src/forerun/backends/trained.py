@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows
+from forerun.backends.base import Cache, CostHint, Rows, output_rows
 from forerun.backends.pages import PagedCaches
 from forerun.models.config import Config
 from forerun.models.drafters.base import Arithmetic, Array, Memory
@@ -39,7 +39,7 @@ class TrainedBackend(PagedCaches, ABC):
             self.commit(item.cache, item.tokens)
 
     def step(self, work: Sequence[Rows], inputs: Floats | None, depth: int) -> tuple[Floats, Floats]:
-        """Each row's state, and its logits over the drafter's vocabulary.
+        """The state of each row that is an output, and its logits over the drafter's vocabulary.
 
         A root starts from the target's states, as does any row after an early exit. The others take their parents'.
         """
@@ -48,6 +48,8 @@ class TrainedBackend(PagedCaches, ABC):
         if state is not None and (depth == 0 or network.exits_early):
             state = network.fuse(a, state)
         state = network.step(a, self._memory(work), state, _tokens_of(work), depth)
+        if any(item.outputs < len(item.tokens) for item in work):
+            state = state[output_rows(work)]
         logits = a.linear(network.read_out(a, state, depth), network.head(depth))
         for item in work:
             self.note_pending(item)

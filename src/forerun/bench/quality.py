@@ -29,28 +29,33 @@ class Examiner:
     def __init__(self, keys: Mapping[str, int]) -> None:
         """`keys` has the right answers, by the questions' ids, if they are known."""
         self._keys = keys
-        self._answers: dict[str, tuple[Decoder, dict[int, tuple[Question, Sampling, Output]]]] = {}
+        self._unmarked: dict[tuple[str, int], tuple[Decoder, Question, Sampling, Output]] = {}
+        self._marks: dict[str, tuple[Fit, list[bool]]] = {}
 
     def collect(
         self, decoder: Decoder, plain: Decoder, number: int, question: Question, sampling: Sampling, output: Output
     ) -> None:
-        self._answers.setdefault(decoder.name, (plain, {}))[1][number] = question, sampling, output
+        self._unmarked[decoder.name, number] = plain, question, sampling, output
+
+    def mark(self) -> None:
+        """Takes a pass over each answer so far."""
+        for (recipe, _), (plain, question, sampling, output) in self._unmarked.items():
+            fit, verdicts = self._marks.get(recipe) or self._marks.setdefault(recipe, (Fit(plain), []))
+            fit.add(question.prompt(plain.models.model.tokenizer), sampling, output.token_ids)
+            verdicts.append(bool(self._keys) and is_right(output.text, self._keys[question.id]))
+        self._unmarked = {}
 
     def judge(self, laps: Sequence[Lap]) -> list[Quality]:
-        scores, results = {row.recipe: row for row in score(laps) if row.task == ALL_TASKS}, []
-        for recipe, (plain, answers) in self._answers.items():
-            fit, right = Fit(plain), 0
-            for question, sampling, output in answers.values():
-                fit.add(question.prompt(plain.models.model.tokenizer), sampling, output.token_ids)
-                right += bool(self._keys) and is_right(output.text, self._keys[question.id])
-            results.append(
-                Quality(
-                    recipe,
-                    scores[recipe].guarantee,
-                    scores[recipe].speed_up,
-                    *fit.divergence(),
-                    right if self._keys else None,
-                    len(answers),
-                )
+        self.mark()
+        scores = {row.recipe: row for row in score(laps) if row.task == ALL_TASKS}
+        return [
+            Quality(
+                recipe,
+                scores[recipe].guarantee,
+                scores[recipe].speed_up,
+                *fit.divergence(),
+                sum(verdicts) if self._keys else None,
+                len(verdicts),
             )
-        return results
+            for recipe, (fit, verdicts) in self._marks.items()
+        ]

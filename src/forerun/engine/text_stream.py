@@ -19,20 +19,24 @@ class TextStream:
         self._hidden = set(tokenizer.special_ids.values()).difference(markers) if markers else None
         self._stops = stops
         self._held = ""  # complete characters that may begin a stop string
+        self._behind, self._anchor, self._sent = "", 0, 0
         self._rebase(prompt)
 
     def push(self, token: int, may_stop: bool) -> str:
         self._window.append(token)
         decoded = self._decode(self._window)
-        if not decoded.startswith(self._behind):
+        if not (is_sound := decoded.startswith(self._behind)):
             # Some decoders give up on a whole run of bytes for one bad byte. What went before has been sent.
             decoded = self._behind + self._decode(self._window[self._anchor :])
         complete = decoded.rstrip(_INCOMPLETE)
         fresh, self._unfinished = complete[self._sent :], decoded[max(self._sent, len(complete)) :]
         self._sent += len(fresh)
         if fresh and not self._unfinished:
-            self._rebase(self._window)
-        return self._release(fresh, may_stop)
+            if is_sound and len(self._window) < 2 * _LOOKBEHIND:
+                self._behind, self._anchor = decoded, len(self._window)
+            else:
+                self._rebase(self._window)
+        return self._release(fresh, may_stop) if self._stops else fresh
 
     def flush(self) -> str:
         return "" if self.stopped else self._held + self._unfinished

@@ -14,6 +14,8 @@ _REINVESTED = 0.05
 _FADING = 0.98
 _PRIOR_TRIALS = 3.0
 _TIMINGS_WORTH_KEEPING = 4
+# Learning from a timing takes a third as long as a small drafter's step, so once they are many, most are let go.
+_MANY_TIMINGS, _STEPS_PER_TIMING, _USUAL_ROWS = 32, 5, 8
 
 
 class Account:
@@ -26,7 +28,7 @@ class Account:
         self.purse = 0.0  # seconds to spend on probes
         self.proven = False  # it has been right at least a few times
         self.served = not source.occasional  # some request has had a use for it
-        self._hits = 0
+        self._hits = self._unheeded = 0
         self.asks = 0  # in this step
         self.seconds = 0.0
         self.total_seconds = 0.0
@@ -50,6 +52,12 @@ class Account:
         self._hits += rescued
         self.proven |= self._hits >= 3
         self.purse = min(self.purse + rescued * _REINVESTED * pass_seconds, max(self.purse, pass_seconds))
+
+    def record_timing(self, rows: int, context: float, sequences: int, seconds: float) -> None:
+        assert self.costs
+        self._unheeded = (self._unheeded + 1) % _STEPS_PER_TIMING
+        if not self._unheeded or self.costs.timings < _MANY_TIMINGS or rows > _USUAL_ROWS * sequences:
+            self.costs.observe(rows, context, sequences, seconds)
 
     def record_audition(self, hits: int, trials: int) -> None:
         """An excerpt understates a drafter, so it counts against one only if every guess missed."""

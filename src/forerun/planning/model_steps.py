@@ -126,4 +126,4 @@ def _ask(account: Account, search: Search, picks: list[Pick], backlogs: list[int
         sequences
     )
     search.consult([account], picks)
-    account.costs.observe(len(picks) + backlog, context, len(sequences), account.seconds - before)
+    account.record_timing(len(picks) + backlog, context, len(sequences), account.seconds - before)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from forerun.backends.composed.backend import ComposedTarget
 from forerun.backends.composed.terms import Term
-from forerun.drafting.base import Drafter, Part
+from forerun.drafting.base import Drafter, Part, Source
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.bridges import bridged
 from forerun.drafting.sources.draft_model import DraftModel
@@ -51,6 +51,11 @@ def build(recipe: Recipe, resources: Resources) -> Built:
     except ForerunError as error:
         raise ForerunError(f"recipe {recipe.name}: {error}") from None
     return built
+
+
+def build_source(table: object, resources: Resources) -> Source:
+    (source,) = _Builder(resources).items("source", [table], Source)
+    return source  # type: ignore[no-any-return]
 
 
 def _check_fit(built: Built) -> None:
@@ -114,15 +119,15 @@ class _Builder:
             raise ForerunError(f"{key} must be true or false, not {value!r:.60}")
         if get_origin(annotation) is not list:
             is_part = isinstance(annotation, type) and issubclass(annotation, Part | Verifier | Term)
-            return self._items(key, [value], annotation)[0] if is_part else value
+            return self.items(key, [value], annotation)[0] if is_part else value
         if not isinstance(value, list | tuple) or not value:
             raise ForerunError(f"{key} must be a list with at least one item, not {value!r:.60}")
         (kind,) = get_args(annotation)
         if isinstance(kind, type) and issubclass(kind, Part | Verifier | Term):
-            return self._items(key, value, kind)
+            return self.items(key, value, kind)
         return [self._setting(key, item, kind) for item in value]
 
-    def _items(self, key: str, tables: Sequence[object], kind: type) -> list[Any]:
+    def items(self, key: str, tables: Sequence[object], kind: type) -> list[Any]:
         """Parts, where an optional one that is unavailable gives way to its `otherwise`."""
         items = []
         for table in tables:

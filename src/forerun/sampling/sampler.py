@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun import _core
 from forerun.errors import EngineError, ForerunError
@@ -52,9 +53,13 @@ class Sampler:
         self.constraint = Constraint(grammar, tokens) if grammar else None
 
     @cached_property
-    def takes_the_likeliest(self) -> bool:
+    def keeps_the_order(self) -> bool:
         """No option reorders the logits, save that min_tokens may hold back an end."""
-        return self.greedy and not (self._form or self.options.logit_bias or self.penalties or self.constraint)
+        return not (self._form or self.options.logit_bias or self.penalties or self.constraint)
+
+    @property
+    def takes_the_likeliest(self) -> bool:
+        return self.greedy and self.keeps_the_order
 
     def shape(self, logits: Floats, branch: Branch) -> Floats:
         """A copy of the logits after bias, penalties, grammar and truncation, not divided by the temperature."""
@@ -71,12 +76,7 @@ class Sampler:
             np.copyto(shaped, -np.inf, where=~self.constraint.allowed(branch))
         if self.position(branch) < self._earliest_end and not self._must_end(branch):
             shaped[self.end_tokens] = -np.inf
-        if not self.greedy and options.truncates:
-            top_k = min(options.top_k or 0, self.vocab_size)
-            _core.truncate(
-                shaped, options.temperature, options.top_h, top_k, options.top_p, options.min_p, options.typical_p
-            )
-        return shaped
+        return self._truncate(shaped)
 
     def scores(self, logits: Floats, branch: Branch) -> Floats:
         """The shaped logits plus the target's noise for this position. The largest is the token."""
@@ -85,7 +85,17 @@ class Sampler:
             _core.add_noise(shaped, self.noise_key, self.position(branch), self.options.temperature)
         return shaped
 
+    def scores_of(self, tokens: NDArray[np.uint32], logits: Floats, branch: Branch) -> Floats:
+        """Likewise for a drafter's own few tokens, if this sampler `keeps_the_order`."""
+        if self.greedy:
+            return logits
+        scores = self._truncate(logits.copy())
+        _core.add_noise(scores, self.noise_key, self.position(branch), self.options.temperature, tokens)
+        return scores
+
     def draw(self, logits: Floats, branch: Branch) -> int:
+        if self.takes_the_likeliest and self.position(branch) >= self._earliest_end:
+            return self._best(logits[: self.vocab_size], logits)
         return self._best(self.scores(logits, branch), logits)
 
     def noise(self, tokens: Sequence[int], branch: Branch) -> list[float]:
@@ -109,6 +119,15 @@ class Sampler:
 
     def position(self, branch: Branch) -> int:
         return len(self._tokens) + len(branch)
+
+    def _truncate(self, logits: Floats) -> Floats:
+        """In place."""
+        if not self.greedy and (options := self.options).truncates:
+            top_k = min(options.top_k or 0, self.vocab_size)
+            _core.truncate(
+                logits, options.temperature, options.top_h, top_k, options.top_p, options.min_p, options.typical_p
+            )
+        return logits
 
     def _must_end(self, branch: Branch) -> bool:
         """A grammar that is complete comes before min_tokens."""

@@ -16,9 +16,9 @@ from forerun.models.drafters import decision
 from forerun.sampling.options import Sampling
 from forerun.stored import Arrays
 from forerun.training import judging
-from forerun.training.examples import Shards, Verdicts
+from forerun.training.examples import Keep, Shards, Verdicts
 from forerun.training.report import Point, Summary
-from forerun.training.session import Keep, Session
+from forerun.training.session import Session
 from forerun.training.sources import given_source
 from forerun.training.watching import WatchedGuesses, WatchedLengths
 from forerun.verifying.base import Verifier

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -13,13 +14,13 @@ from forerun.errors import ForerunError, UnavailableError
 from forerun.models.drafters.formats import make_network
 from forerun.models.model import Model
 from forerun.training.answers import speakers
-from forerun.training.batches import Batch, Deck
-from forerun.training.examples import Example, Shards
+from forerun.training.batches import Deck
+from forerun.training.examples import Example, Keep, Shards
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
 from forerun.training.recorder import Recorder
 from forerun.training.report import Point, Summary
-from forerun.training.session import Keep, Session
+from forerun.training.session import Session
 from forerun.training.students import standalone, starts
 from forerun.training.students.base import Student
 from forerun.training.students.designs import WINDOW, design
@@ -78,7 +79,7 @@ class DrafterRun:
             work.stage, work.stage_began = place + 1, session.agreed_seconds()
             session.save_progress()
         trainer = self._trainer or self._start("learn")
-        learned, _ = session.divided(Shards(work.folder, Example))
+        learned, _ = self._examples
         parameters = sum(weight.numel() for weight in trainer.student.parameters())
         tokens = sum(example.roots for example in learned)
         summary = Summary(len(learned), tokens, trainer.steps, parameters, self._points)
@@ -86,6 +87,10 @@ class DrafterRun:
             figures = {"objectives": self._plan.objectives, "text": self._plan.text, **asdict(summary)}
             trainer.student.save(self._plan.out, session.record(training=figures))
         return summary
+
+    @cached_property
+    def _examples(self) -> tuple[list[Example], list[Example]]:
+        return self._session.divided(Shards(self._session.work.folder, Example))
 
     def _stages(self) -> list[Stage]:
         answering = _STANDALONE_ANSWERING_SHARE if self._plan.architecture == STANDALONE else _ANSWERING_SHARE
@@ -131,7 +136,8 @@ class DrafterRun:
 
         answers = plan.answers and max(2, plan.answers * (cycle + 1) // self._cycles)
         session.collect(Example, f"cycle{cycle}", parts, session.sampling, until, answers)
-        session.divided(Shards(session.work.folder, Example))  # with too little, the stage is not over
+        vars(self).pop("_examples", None)
+        assert self._examples  # with too little, the stage is not over
 
     def _start(self, kind: str) -> Trainer:
         """From the stage's checkpoint, if it has one."""
@@ -164,15 +170,13 @@ class DrafterRun:
         assert models.target  # its tables are needed
         if models.given.trained is None:
             return starts.new_student(plan, session.target, models.loader, examples, like)
-        student = starts.continued_student(models.given.trained, session.target, models.loader, like)
-        starts.find_scales(student, Batch(examples[:16], like.device))
-        return student
+        return starts.continued_student(models.given.trained, session.target, models.loader, like, examples)
 
     def _learn(self, stage: Stage, until: float) -> None:
         session, plan, work = self._session, self._plan, self._session.work
         trainer = (self._trainer if stage.kind == "learn" else None) or self._start(stage.kind)
         self._trainer = trainer if stage.kind == "learn" else None
-        learned, held_out = session.divided(Shards(work.folder, Example))
+        learned, held_out = self._examples
         deck = Deck(learned, (plan.seed, stage.cycle), self._dealt[1] if self._dealt[0] == stage.cycle else 0)
         processes, cycles = session.accelerator.num_processes, self._cycles if stage.kind == "learn" else 1
         usual = _GPU_BATCH_TOKENS if session.accelerator.device.type == "cuda" else trainer.student.batch_tokens

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.drafting.base import Subject
 from forerun.stored import StoredFormat
 from forerun.tree import Floats
 
@@ -38,6 +39,7 @@ class Verdicts(NamedTuple):
 
 
 T = TypeVar("T", Example, Verdicts)
+Keep = Callable[[Subject, Example | Verdicts], None]
 
 
 def size_of(item: Example | Verdicts) -> int:

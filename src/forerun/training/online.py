@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from forerun.drafting.base import Source, Subject
+from forerun.drafting.base import Subject
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.trained.personal import Personal
 from forerun.drafting.trained.source import Trained
@@ -18,8 +18,9 @@ from forerun.engine.decoder import make_decoders
 from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
 from forerun.models.drafters.record import Record, Target
+from forerun.recipes.build import build_source
 from forerun.recipes.recipe import Recipe
-from forerun.training.batches import Batch, Deck
+from forerun.training.batches import Deck
 from forerun.training.examples import Example, size_of
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
@@ -144,15 +145,15 @@ class Learner:
         like = frozen_like(self._accelerator)
         if (trained := models.given.trained) is None:
             return standalone.ModelStudent(models.draft_model, models.model, like.device)
-        student = starts.continued_student(trained, models.model, models.loader, like)
-        starts.find_scales(student, Batch(examples[-4:], like.device))
-        return student
+        return starts.continued_student(trained, models.model, models.loader, like, examples)
 
     def _go_live(self, owner: str, student: Student) -> None:
         folder = tempfile.TemporaryDirectory(prefix="forerun-")
         student.save(Path(folder.name), Record(STANDALONE, Target.of(self._first.model)))
         models = self._first.with_draft(folder.name, lasting=False)
-        renewed = [_renewed(own.common, models) for own in self._sources]
+        renewed = [build_source(own.table, models) for own in self._sources]
+        for source in renewed:
+            source.start()
         self._weights[owner] = models, folder
         self._weights.move_to_end(owner)
         dropped = self._weights.popitem(last=False)[0] if len(self._weights) > MOST_OWNERS else None
@@ -172,15 +173,9 @@ def _personalised(table: object, name: str) -> object:
     if not isinstance(table, Mapping):
         return table
     if table.get("part") == name and "model" not in table:
-        return {"part": Personal, "source": {key: table[key] for key in table.keys() - {"optional", "otherwise"}}}
+        own = {key: table[key] for key in table.keys() - {"optional", "otherwise"}}
+        return {"part": Personal, "source": own, "table": own}
     return {key: _personalised(value, name) for key, value in table.items()}
-
-
-def _renewed(source: Source, models: LoadedModels) -> Source:
-    kind = Trained if isinstance(source, Trained) else DraftModel
-    fresh = kind(models, sample=source.samples, **({} if kind is Trained else {"vocabulary": 2**16}))  # type: ignore[arg-type]
-    fresh.start()
-    return fresh
 
 
 def _is_due(pupil: _Pupil) -> bool:

@@ -63,6 +63,8 @@ def race(
             )
         except TooLongError:
             continue
+        if keys:
+            examiner.mark()
         if not has_time():
             break
     return Report(describe_setup(models, sampling), laps, None, [], {}, quality=examiner.judge(laps) if keys else [])

@@ -53,10 +53,10 @@ def _measure(session: Session, recipe: str) -> Report:
     models, plan, began, laps = session.models_to_measure(), session.plan, session.work.seconds, 0
 
     def has_time() -> bool:
-        """For one more prompt. Marking answers takes a pass over each."""
+        """For one more prompt."""
         nonlocal laps
         laps, spent = laps + 1, session.work.seconds - began
-        return began + spent * (1 + 1 / laps) * (1.15 if recipe == "judge" else 1) < session.end
+        return began + spent * (1 + 1 / laps) < session.end
 
     fixed = Recipe(name="chain of 6", drafter=chain(GIVEN, 6))
     if recipe == "judge":

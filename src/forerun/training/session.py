@@ -25,13 +25,11 @@ from forerun.models.drafters.record import Record, Target
 from forerun.models.tensors import FLOAT_BYTES
 from forerun.sampling.options import Sampling
 from forerun.training.answers import Prompts, answer, number_of
-from forerun.training.examples import Example, Shards, ShardWriter, Verdicts, size_of
+from forerun.training.examples import Example, Keep, Shards, ShardWriter, Verdicts, size_of
 from forerun.training.plan import Plan
 from forerun.training.trainer import make_accelerator
 from forerun.training.work import Work
 from forerun.verifying.base import Verifier
-
-Keep = Callable[[Subject, Example | Verdicts], None]
 
 # Hotter than most use, since a drafter learns more from varied text. The labels are the raw laws in any case.
 TEMPERATURE = 0.8

@@ -2,16 +2,14 @@
 
 from forerun.drafting.base import Source
 from forerun.drafting.resources import Resources
-from forerun.drafting.sources.draft_model import DraftModel
-from forerun.drafting.trained.source import Trained
-from forerun.errors import ForerunError, UnavailableError
+from forerun.drafting.wrapper import Wrapper
+from forerun.errors import ForerunError
+from forerun.recipes.build import build_source
+from forerun.recipes.named.method import given
 
 
 def given_source(resources: Resources, sample: bool = False) -> Source:
-    try:
-        return Trained(resources, sample=sample)
-    except UnavailableError:
-        source = DraftModel(resources, vocabulary=2**16, sample=sample)
-    if not source.model.shares_ids_with(resources.model):
-        raise ForerunError(f"{source.model.name} has other tokens than {resources.model.name}: choose another draft")
+    if isinstance(source := build_source(given(sample, vocabulary=2**16), resources), Wrapper):  # a bridge
+        name = resources.draft_model.name
+        raise ForerunError(f"{name} has other tokens than {resources.model.name}: choose another draft")
     return source

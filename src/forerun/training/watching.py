@@ -1,7 +1,7 @@
 """Drafters that note what a decision head would have seen, and what the target then said."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.estimated import describe_guesses
 from forerun.drafting.trained.predicted import RootChain
-from forerun.training.examples import Verdicts
+from forerun.training.examples import Keep, Verdicts
 from forerun.tree import Floats
-
-Keep = Callable[[Subject, Verdicts], None]
 
 _JUDGED_LENGTH, _LONGEST_CHAIN = 3, 8
 

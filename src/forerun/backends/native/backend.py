@@ -84,7 +84,7 @@ class NativeBackend(PagedCaches):
         for cache, tokens, parents, new, _ in work:
             sketch = self.sketches.pop(cache, None)  # until it is whole again
             if not (sketch and sketch.is_of(View(exit=layer), len(cache.tokens), tokens[:-new], parents[:-new])):
-                sketch = Sketch(Cache(cache.tokens, pages=cache.pages), len(cache.tokens), view=View(exit=layer))
+                sketch = Sketch.over(cache, View(exit=layer))
             done = len(sketch.cache.pending_tokens)
             sketches.append(sketch)
             parts.append(Rows(sketch.cache, tokens[done:], parents[done:], 0))

@@ -15,7 +15,9 @@ from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.model import Model
 from forerun.models.tensors import FLOAT_BYTES
 
-_PYTHON_SECONDS = 2e-4  # of a trained drafter's step
+_PYTHON_SECONDS = 1e-4  # of a trained drafter's step
+# A usual machine: bytes read in a second, and multiply-adds with float and with integer weights.
+_BANDWIDTH, _FLOAT_RATE, _INTEGER_RATE = 25e9, 150e9, 300e9
 
 
 class NativeLoader:
@@ -38,11 +40,10 @@ class NativeLoader:
 
     @property
     def cost_hint(self) -> CostHint:
-        """On a machine that reads 25 GB and does 150 G float multiply-adds a second."""
         config = self._config
         return CostHint(
-            reading=self.weight_bytes(self.packed) / 25e9,
-            row=self._count_weights() / (150e9 if self.packed in FLOAT_BYTES else 300e9),
+            reading=self.weight_bytes(self.packed) / _BANDWIDTH,
+            row=self._count_weights() / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE),
             slot=self.page_bytes / _core.PAGE_SLOTS / 15e9,
             pair=2 * config.layers * config.heads * config.head_dim / 75e9,
         )
@@ -70,8 +71,8 @@ class NativeLoader:
 
     def plan_trained(self, drafter: TrainedDrafter, weights: str) -> TrainedPlan:
         count, page_bytes = weights_in_a_step(drafter), trained.cache_shape(drafter, weights).page_bytes()
-        # Its window keeps attention from growing with the text.
-        hint = CostHint(_PYTHON_SECONDS + count * FLOAT_BYTES.get(weights, 1) / 25e9, count / 300e9, 1e-9, 1e-9)
+        reading = _PYTHON_SECONDS + count * FLOAT_BYTES.get(weights, 1) / _BANDWIDTH
+        hint = CostHint(reading, count / _INTEGER_RATE, 1e-9, 1e-9)  # its window keeps attention from growing
         start = partial(trained.NativeTrained, drafter, weights, self._pool, (self.embeddings(), self.head()))
         return TrainedPlan(page_bytes, hint, start)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from forerun.backends.base import Rows
+from forerun.backends.base import Cache, Rows
 from forerun.backends.branches import Branches
 from forerun.tree import Floats
 
@@ -35,6 +35,10 @@ class Sketch(Branches):
 
     view: View = field(default_factory=View)
     states: list[Floats] = field(default_factory=list)  # of each pass, up to the exit, if the view starts exactly
+
+    @classmethod
+    def over(cls, cache: Cache, view: View) -> "Sketch":
+        return cls(Cache(cache.tokens, pages=cache.pages), len(cache.tokens), view=view)
 
     def is_of(self, view: View, length: int, tokens: Sequence[int], parents: Sequence[int]) -> bool:
         pending = self.cache.pending_tokens, self.cache.pending_parents

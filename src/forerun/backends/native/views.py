@@ -81,7 +81,7 @@ class Views:
         """It lasts until the target's next pass on this cache, or until another view takes its slots."""
         sketch = self.backend.sketches.get(cache)
         if sketch is None or sketch.view != view or sketch.length != len(cache.tokens):
-            sketch = Sketch(Cache(cache.tokens, pages=cache.pages), len(cache.tokens), view=view)
+            sketch = Sketch.over(cache, view)
             self.backend.sketches[cache] = sketch
             if view.coarse_cache:
                 self._coarsen(cache)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows
+from forerun.backends.base import Cache, CostHint, Rows, output_rows
 from forerun.backends.pages import PagedCaches
 from forerun.backends.torch import attention
 from forerun.backends.torch.states import chosen_states, state_entering
@@ -38,6 +38,11 @@ class Segment:
             sees = self._sees & (self.positions[:, None] - self._places < window) if window else self._sees
             self._masks[window] = None if sees.all() else torch.from_numpy(sees[None]).to(self._device)
         return self._masks[window]
+
+
+def segments_of(work: Sequence[Rows], device: torch.device) -> list[Segment]:
+    starts = accumulate((len(item.tokens) for item in work), initial=0)
+    return [Segment(item, start, device) for item, start in zip(work, starts, strict=False)]
 
 
 class _RaggedLayout:
@@ -103,15 +108,13 @@ class PagedBackend(PagedCaches):
         return list(zip(np.split(logits, counts[:-1]), np.split(states, ends[:-1], axis=1), strict=True))
 
     def _ragged_pass(self, work: Sequence[Rows], with_states: bool) -> Any:
-        device, starts = self.device, list(accumulate((len(item.tokens) for item in work), initial=0))
-        segments = [Segment(item, start, device) for item, start in zip(work, starts, strict=False)]
-        outputs = [row for item, end in zip(work, starts[1:], strict=True) for row in range(end - item.outputs, end)]
+        device, segments = self.device, segments_of(work, self.device)
         return self._network(
             input_ids=_joined([item.tokens for item in work], device)[None],
             position_ids=_joined([segment.positions for segment in segments], device)[None],
             use_cache=False,
             output_hidden_states=with_states,
-            logits_to_keep=_joined([outputs or [0]], device),
+            logits_to_keep=_joined([output_rows(work) or [0]], device),
             forerun_layout=_RaggedLayout(self.store, segments, _joined([own.new_slots for own in segments], device)),
         )
 

@@ -1,7 +1,6 @@
 """A trained drafter on the target's device."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from forerun.backends.base import Cache, Embeddings, Rows
 from forerun.backends.torch.arithmetic import TorchArithmetic, Turns
 from forerun.backends.torch.attention import Sight, Store, mix
-from forerun.backends.torch.paged import Segment, compact, copy_page
+from forerun.backends.torch.paged import compact, copy_page, segments_of
 from forerun.backends.trained import TrainedBackend, window_of
 from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.tree import Floats
@@ -59,9 +58,7 @@ class TorchTrained(TrainedBackend):
 
 class _Memory:
     def __init__(self, drafter: TrainedDrafter, store: Store, work: Sequence[Rows], device: torch.device) -> None:
-        starts = accumulate((len(item.tokens) for item in work), initial=0)
-        self._drafter, self._store = drafter, store
-        self._segments = [Segment(item, start, device) for item, start in zip(work, starts, strict=False)]
+        self._drafter, self._store, self._segments = drafter, store, segments_of(work, device)
         if config := drafter.network.attention:
             positions = np.concatenate([own.positions for own in self._segments])
             self._turns = Turns(config, torch.from_numpy(positions).to(device))

@@ -13,6 +13,7 @@ from forerun.drafting.from_logits import guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.vocabularies import Dictionary
+from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError
 from forerun.models.model import Model
 from forerun.tree import Branch
@@ -43,11 +44,11 @@ class _Translation:
     length: int = 0  # of the original, as far as it has been translated
 
 
-class SharedTokens(Source):
+class SharedTokens(Wrapper):
     """TLI: the draft model guesses among the tokens that both have, and reads any other in pieces."""
 
     def __init__(self, source: DraftModel, dictionary: Dictionary) -> None:
-        self.name, self.cost_hint, self.samples = source.name, source.cost_hint, source.samples
+        super().__init__(source)
         self._source, self._dictionary = source, dictionary
         self._translations: dict[Subject, _Translation] = {}
 
@@ -99,11 +100,12 @@ class _Phrases:
     guesses: dict[Branch, Guesses] = field(default_factory=dict)
 
 
-class SharedText(Source):
+class SharedText(Wrapper):
     """SLEM: the draft model writes a few tokens greedily, and their text is cut into the target's tokens."""
 
     def __init__(self, source: DraftModel, target: Model, draft: Model) -> None:
-        self.name, self.cost_hint = source.name, source.cost_hint
+        super().__init__(source)
+        self.samples = False
         self._backend, self._target, self._draft = source.backend, target.tokenizer, draft.tokenizer
         self._phrases: dict[Subject, _Phrases] = {}
 

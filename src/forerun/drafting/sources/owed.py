@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 
 from forerun.drafting.base import Ask, Guesses, Source
+from forerun.drafting.wrapper import Wrapper
 
 
-class Owed(Source):
+class Owed(Wrapper):
     """Draws the root's children from the law that is owed, if one is. `source` gives every other guess."""
 
-    samples = True
-
     def __init__(self, source: Source) -> None:
-        self.parts, self._source = (source,), source
-        self.name, self.cost_hint, self.reuses_draws = source.name, source.cost_hint, source.reuses_draws
+        super().__init__(source)
+        self.parts, self._source, self.samples = (source,), source, True
 
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
         laws = [None if branch else subject.sampler.owed.get(len(subject.tokens)) for subject, branch in asks]

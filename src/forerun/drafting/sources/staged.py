@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.drafting.wrapper import Wrapper
 from forerun.errors import check_integer
 
 
-class Staged(Source):
+class Staged(Wrapper):
     """Gives the guesses of `source` unchanged, in fewer of its passes."""
 
     def __init__(self, source: Source, helper: Source, length: int = 4) -> None:
+        super().__init__(source)
         self.parts = (source, helper)
-        self.name, self.cost_hint = source.name, source.cost_hint
-        self.samples, self.reuses_draws = source.samples, source.reuses_draws
         self._source, self._helper = source, helper
         self._length = check_integer("length", length, 1, 32)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from forerun.drafting.base import Ask, Guesses, Source, Subject
 from forerun.drafting.growth.chain import entropy
+from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError
 from forerun.models.drafters.decision import DecisionHead, sigmoid
 from forerun.tree import Floats
@@ -14,15 +15,13 @@ KINDS = ("specdec++", "disco")
 _DISCO_GUESSES = 10
 
 
-class Estimated(Source):
+class Estimated(Wrapper):
     """The first guess gets the head's chance, and the others share the rest as they did before."""
 
-    name = "estimated"
-
     def __init__(self, head: DecisionHead, source: Source, kind: str = "") -> None:
+        super().__init__(source)
+        self.name = "estimated"
         self._head, self._source, self.parts = head.expect(*([kind] if kind else KINDS)), source, (source,)
-        self.cost_hint, self.hope, self.auditions = source.cost_hint, source.hope, source.auditions
-        self.option_value = source.option_value
         if source.samples:
             raise ForerunError("a head estimates ranked guesses: leave sample out")
         if head.kind == "specdec++":

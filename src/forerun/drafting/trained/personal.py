@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.drafting.wrapper import Wrapper
 from forerun.tree import Floats
 
 
-class Personal(Source):
+class Personal(Wrapper):
     """An owner without a source of its own gets the common one. Sources are swapped only while no request runs."""
 
-    def __init__(self, source: Source) -> None:
-        self.common, self.by_owner = source, dict[str, Source]()
-        self.name, self.cost_hint, self.hope = source.name, source.cost_hint, source.hope
-        self.auditions, self.samples, self.needs_states = source.auditions, source.samples, source.needs_states
-        self.option_value = source.option_value
+    def __init__(self, source: Source, table: object) -> None:
+        """`table` is the source's own in the recipe, from which others like it are built."""
+        super().__init__(source)
+        self.common, self.by_owner, self.table = source, dict[str, Source](), table
+        self.needs_states = source.needs_states
 
     def start(self) -> None:
         self.common.start()

@@ -23,6 +23,7 @@ class Reading:
     end: int  # and the one after the last
     waiting: list[Floats] = field(default_factory=list)
     cache: Cache | None = None
+    carried: int = 0  # of the cache's pending nodes, the first so many are the text's, from the target's states
     length: int = 0  # of the text that the nodes hang from
     nodes: dict[Branch, Node] = field(default_factory=dict)
 

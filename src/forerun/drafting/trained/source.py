@@ -16,6 +16,8 @@ from forerun.tree import Branch, Floats
 
 # Storing a position's keys and values takes about this share of a row that guesses.
 _READING_SHARE = 0.1
+# So few positions ride in the root's step for less than a call of their own would cost.
+_MOST_CARRIED = 8
 
 
 class Trained(Source):
@@ -36,6 +38,8 @@ class Trained(Source):
         self.name += f" {PurePath(model).name}" if model else ""
         self.samples, self.needs_states = sample, self._network.taps
         self._window = self._drafter.window if self._network.attention else 1
+        self._carries = bool(self._network.attention and self._network.shift)
+        self._vocabulary = self._drafter.vocabulary.astype(np.uint32)
         self._readings: dict[Subject, Reading] = {}
 
     def start(self) -> None:
@@ -81,6 +85,7 @@ class Trained(Source):
 
     def finish(self, subject: Subject) -> None:
         if (reading := self._readings.pop(subject, None)) and reading.cache:
+            self._settle(reading)
             self.backend.close(reading.cache)
 
     def _key(self, branch: Branch) -> Branch:
@@ -96,9 +101,9 @@ class Trained(Source):
         return ask.branch not in nodes and (not ask.branch or ask.branch[:-1] in nodes)
 
     def _guesses(self, logits: Floats, ask: Ask, count: int) -> Guesses:
-        sampler, vocabulary = ask.subject.sampler, self._drafter.vocabulary
-        if sampler.takes_the_likeliest:
-            places, chances = _core.likeliest(logits, count)
+        sampler, vocabulary = ask.subject.sampler, self._vocabulary
+        if sampler.keeps_the_order and (sampler.greedy or not self.samples):
+            places, chances = _core.likeliest(sampler.scores_of(vocabulary, logits, ask.branch), count)
             return Guesses(vocabulary[places].tolist(), chances)
         whole = np.full(sampler.vocab_size, -np.inf, np.float32)
         whole[vocabulary] = logits
@@ -116,9 +121,9 @@ class Trained(Source):
             reading.nodes = {}
             if reading.cache is None:
                 reading.cache = self._open(subject, reading)
-            backend.drop_pending(cache := reading.cache)
-            if self._network.attention and reading.end - reading.first > shift:
-                if not backend.has_room(cache, reading.end - reading.first):
+            self._settle(reading)
+            if self._network.attention and reading.end - reading.first > shift * _MOST_CARRIED:
+                if not backend.has_room(cache := reading.cache, reading.end - reading.first):
                     continue
                 first, states = reading.take(leaving=shift)
                 runs.append((cache, subject.tokens[first + shift : reading.end], states))
@@ -130,6 +135,12 @@ class Trained(Source):
         for subject in ready:
             self._readings[subject].length = len(subject.tokens)
         return ready
+
+    def _settle(self, reading: Reading) -> None:
+        """Keeps the text's positions among the pending nodes, and drops the guesses."""
+        assert reading.cache
+        carried, reading.carried = reading.carried, 0
+        self.backend.commit(reading.cache, reading.cache.pending_tokens[:carried])
 
     def _open(self, subject: Subject, reading: Reading) -> Cache:
         """Where the target took a prefix from its cache there are no states, so the drafter's own cache must serve.
@@ -154,7 +165,7 @@ class Trained(Source):
                 work[subject] = rows
         if not work:
             return
-        places = [len(rows.cache.pending_tokens) for rows in work.values()]
+        places = [len(rows.cache.pending_tokens) + len(rows.tokens) - rows.outputs for rows in work.values()]
         inputs = None if network.block > 1 else np.concatenate(self._inputs(work, branches))
         states, logits = self.backend.step(list(work.values()), inputs, depth)
         row = 0
@@ -163,7 +174,9 @@ class Trained(Source):
             if network.block > 1:
                 keys, row = [(0,) * level for level in range(network.depth)], row + network.block - network.depth
             nodes = {key: Node(place + at, states[row + at], logits[row + at]) for at, key in enumerate(keys)}
-            self._readings[subject].nodes.update(nodes)
+            (reading := self._readings[subject]).nodes.update(nodes)
+            if self._carries and not depth:
+                reading.first, reading.waiting, reading.carried = reading.end, [], place + 1
             row += len(keys)
 
     def _rows(self, subject: Subject, branches: Sequence[Branch]) -> Rows:
@@ -171,6 +184,9 @@ class Trained(Source):
         assert reading.cache
         if not branches[0]:
             self.backend.drop_pending(reading.cache)  # which an interrupted step may have left
+            if self._carries:
+                tokens = subject.tokens[reading.first + 1 :]
+                return Rows(reading.cache, tokens, range(-1, len(tokens) - 1), 1)
             tokens = self._network.block_of(subject.tokens[-1])
             return Rows(reading.cache, tokens, range(-1, len(tokens) - 1), len(tokens))
         parents = [reading.nodes[branch[:-1]].place for branch in branches]
@@ -195,5 +211,10 @@ class Trained(Source):
                 trees.append(Rows(subject.cache, *whole, len(tokens)))
             assert isinstance(target, Layered)
             return target.begin(trees, self._network.taps[0])
-        readings = ((self._readings[subject], branch) for subject in work for branch in branches[subject])
-        return [own.nodes[branch[:-1]].state[None] if branch else own.waiting[-1][-1:] for own, branch in readings]
+        inputs = []
+        for reading, branch in ((self._readings[subject], branch) for subject in work for branch in branches[subject]):
+            if branch:
+                inputs.append(reading.nodes[branch[:-1]].state[None])
+            else:
+                inputs += reading.waiting if self._carries else [reading.waiting[-1][-1:]]
+        return inputs

@@ -81,5 +81,10 @@ def branching(source: Table, *children: int, **settings: Any) -> Table:
     return part("fixed-tree", source=source, paths=list(map(list, product(*map(range, children)))), **settings)
 
 
+def given(sample: bool = False, **for_a_model: Any) -> Table:
+    """Whichever kind of drafter the engine's draft is."""
+    return part("trained", sample=sample, optional=True, otherwise=[part("draft-model", sample=sample, **for_a_model)])
+
+
 MODEL, SAMPLED_MODEL, SUFFIX = part("draft-model"), part("draft-model", sample=True), part("suffix")
-GIVEN = part("trained", optional=True, otherwise=[MODEL])
+GIVEN = given()

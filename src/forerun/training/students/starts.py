@@ -47,7 +47,10 @@ def new_student(plan: Plan, target: Model, loader: Loader, examples: Sequence[Ex
     return student
 
 
-def continued_student(drafter: TrainedDrafter, target: Model, loader: Loader, like: Tensor) -> NetworkStudent:
+def continued_student(
+    drafter: TrainedDrafter, target: Model, loader: Loader, like: Tensor, examples: Sequence[Example] = ()
+) -> NetworkStudent:
+    """It can learn only if it is given `examples` to size its steps by."""
     network, everything = drafter.network, range(target.vocab_size)
     check_can_learn(drafter)
     names = ["", *filter(drafter.has, network.tables)]
@@ -62,6 +65,8 @@ def continued_student(drafter: TrainedDrafter, target: Model, loader: Loader, li
     with torch.no_grad():
         for name in network.shapes:
             student.weights[name].copy_(torch.from_numpy(drafter.weights(name)))
+    if examples:
+        _find_scales(student, Batch(examples[:_SAMPLED_EXAMPLES], like.device))
     return student
 
 
@@ -72,7 +77,7 @@ def check_can_learn(drafter: TrainedDrafter) -> None:
 
 
 @torch.no_grad()
-def find_scales(student: NetworkStudent, batch: Batch) -> None:
+def _find_scales(student: NetworkStudent, batch: Batch) -> None:
     """A step should change each matrix's outputs by the same share of their usual size."""
     network, head = student.network, next(iter(student.frozen.heads.values())).float()
     for_the_head = _LOGIT_SPREAD / float((head - head.mean(0)).norm(dim=1).mean())
@@ -92,7 +97,7 @@ def find_scales(student: NetworkStudent, batch: Batch) -> None:
 @torch.no_grad()
 def _initialise(student: NetworkStudent, batch: Batch, generator: torch.Generator) -> None:
     """The target's states differ in size a thousandfold between dimensions, so each matrix is fitted to its inputs."""
-    find_scales(student, batch)
+    _find_scales(student, batch)
     weights, network, pending = student.weights, student.network, list[str]()
     for name, weight in weights.items():
         if weight.ndim == 1:

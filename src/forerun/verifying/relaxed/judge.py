@@ -13,7 +13,7 @@ class Judge(NodeByNode):
 
     guarantee = "lossy"
 
-    def __init__(self, head: DecisionHead, dimensions: Dimensions, threshold: float = 0.5) -> None:
+    def __init__(self, head: DecisionHead, dimensions: Dimensions, threshold: float = 0.99) -> None:
         self._head, self._threshold = head.expect("judge"), check_number("threshold", threshold, 0, 1)
         self.needs_states = [dimensions.final]
 

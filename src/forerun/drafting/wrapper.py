@@ -1,0 +1,12 @@
+"""What sources that stand in for another have in common."""
+
+from forerun.drafting.base import Source
+
+
+class Wrapper(Source):
+    """To a planner and a verifier it is the source inside it."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.cost_hint, self.hope = source.name, source.cost_hint, source.hope
+        self.option_value, self.auditions = source.option_value, source.auditions
+        self.samples, self.reuses_draws = source.samples, source.reuses_draws
