@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from forerun.bench.prompts import Question, load_questions
-from forerun.bench.race import take_turns, warm_up
+from forerun.bench.race import take_turns
 from forerun.drafting.base import Ask, Guesses
 from forerun.drafting.sources.draft_model import DraftModel
-from forerun.engine.decoder import Decoder, make_decoders
+from forerun.engine.decoder import Decoder, make_decoders, warm_up
 from forerun.engine.extras import Extras
 from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request

@@ -5,12 +5,13 @@ import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import END, Scripted, chain_of, loop_of
 
@@ -77,7 +78,10 @@ def serving(model, *arguments, key="none", environment=None, prelude=""):
                 time.sleep(0.02)
             yield Server(ready[1], process, key)
         finally:
-            process.kill()
+            family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for member in (process, *family):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
             process.wait()
         assert prelude or "Traceback" not in output.read(), log.read_text()
 

@@ -24,9 +24,10 @@ from forerun.engine.loaded import LoadedModels
 from forerun.recipes.named.method import GIVEN, chain, part
 from forerun.stored import widened
 from forerun.training import examples, judging, trainer
-from forerun.training.answers import Prompts, answer, speakers
+from forerun.training.answers import Answerer, Prompts
 from forerun.training.plan import NETWORKS, Plan
 from forerun.training.recorder import Recorder
+from forerun.training.speakers import speakers
 from forerun.verifying.keyed import Keyed
 
 GREEDY = Sampling(temperature=0, min_tokens=40, max_tokens=40)
@@ -40,7 +41,7 @@ def recorded(models, drafter, verifier, taps=(), window=512):
     kept, prompts = [], Prompts(Plan(architecture="eagle", out=Path(), prompts=write_prompts(Path("p.txt"))))
     recorder = Recorder(drafter, taps, window, 30, lambda subject, example: kept.append(example))
     sampling = Sampling(seed=0, min_tokens=30, max_tokens=30)
-    answer(Decoder(models, "", recorder, verifier), prompts, range(6), lambda _: sampling, lambda: False)
+    Answerer(prompts, lambda _: sampling, None).answer(Decoder(models, "", recorder, verifier), range(6), lambda: False)
     return kept
 
 

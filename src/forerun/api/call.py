@@ -6,7 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from forerun.api import limits
@@ -42,8 +42,13 @@ class Service:
 
 @dataclass(frozen=True)
 class Caller:
+    """It holds all that is left to chance, so that another process can give the same reply."""
+
     key: str = ""
     row: int = 0  # in a batch
+    seed: int = field(default_factory=lambda: secrets.randbits(62))  # unless the body has one
+    reply_id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
 
 
 class Call(ABC):
@@ -59,7 +64,6 @@ class Call(ABC):
         self._service, self._body, self._caller = service, body, caller
         self._model, self._context = service.decoder.models.model, service.decoder.context
         self._tokenizer = self._model.tokenizer
-        self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
         self._reasoning_tokens = 0
         scope = json.dumps([caller.key, body.cache_salt])
         self._extras = Extras(
@@ -128,6 +132,8 @@ class Call(ABC):
 
     def _add_samples(self, prompt: list[int], sampling: Sampling, extras: Extras) -> None:
         samples = []
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=self._caller.seed + len(self.requests))
         for number in range(self._body.n):
             own = replace(extras, sample_index=self._caller.row + (number << 32))
             samples.append(self._service.decoder.request(prompt, sampling, own))
@@ -158,8 +164,9 @@ class Call(ABC):
         return event | {"usage": None} if self._body.stream_options.include_usage else event
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        model = self._service.model_name
-        return {"id": self._id, "object": kind, "created": self._created, "model": model, "choices": choices}
+        caller, model = self._caller, self._service.model_name
+        own_id = f"{self.id_prefix}-{caller.reply_id}"
+        return {"id": own_id, "object": kind, "created": caller.created, "model": model, "choices": choices}
 
     def _said(self, request: Request) -> int:
         return request.generated

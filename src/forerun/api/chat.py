@@ -1,6 +1,6 @@
 """/v1/chat/completions"""
 
-import secrets
+import random
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,7 @@ _CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
 @dataclass
 class _Choice:
     splitter: Splitter
+    id_seed: str
     texts: dict[str, list[str]] = field(default_factory=lambda: {"content": [], "reasoning_content": []})
     calls: list[Json] = field(default_factory=list)
     surplus: bool = False  # a second call has begun where only one is wanted
@@ -49,7 +50,9 @@ class ChatCall(Call):
         markers = frozenset(tokenizer.special_ids[mark] for mark in marks if mark in tokenizer.special_ids)
         self._add_samples(prompt, sampling, replace(self._extras, grammar=grammar, markers=markers))
         names = [tool.function.name for tool in tools]
-        self._choices = [_Choice(Splitter(thinking, names)) for _ in self.requests]
+        self._choices = [
+            _Choice(Splitter(thinking, names), f"{caller.reply_id} {n}") for n in range(len(self.requests))
+        ]
 
     def opening(self) -> Iterator[Json]:
         for index in range(len(self.requests)):
@@ -83,7 +86,8 @@ class ChatCall(Call):
         if kind == "arguments":
             choice.calls[-1]["function"]["arguments"] += text
             return {"tool_calls": [{"index": len(choice.calls) - 1, "function": {"arguments": text}}]}
-        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+        dice = random.Random(f"{choice.id_seed} {len(choice.calls)}")
+        call_id = "".join(dice.choices(string.ascii_letters + string.digits, k=_CALL_ID_LENGTH))
         call = {"id": call_id, "type": "function", "function": {"name": text, "arguments": ""}}
         choice.calls.append({**call, "function": {"name": text, "arguments": ""}})
         return {"tool_calls": [{"index": len(choice.calls) - 1, **call}]}

@@ -1,5 +1,6 @@
 """Errors as OpenAI's clients expect them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from forerun.errors import EngineError, ForerunError, TooLongError
@@ -19,6 +20,17 @@ class ApiError(ForerunError):
 
 def unsupported(param: str, advice: str = "leave it out") -> ApiError:
     return ApiError(f"{param} is not supported: {advice}", param, code="unsupported_parameter")
+
+
+def check_model_name(name: str, names: Sequence[str]) -> str:
+    if name not in names:
+        message = f"the model {name!r:.200} is not here: ask for {names[0]}, or set --served-model-name"
+        raise ApiError(message, "model", 404, "model_not_found")
+    return name
+
+
+def queue_is_full() -> ApiError:
+    return ApiError("the queue is full: try again shortly", status=429, code="rate_limit_exceeded")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -13,6 +13,8 @@ from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.model import Model
 from forerun.models.transformers_config import require_torch
 
+TENSOR_PARALLEL = "tensor-parallel"
+
 log = logging.getLogger("forerun")
 
 
@@ -49,7 +51,7 @@ class Loader(Protocol):
 
 
 def check_placement(backend: str, device: str) -> None:
-    check_choice("back end", backend, ("auto", "native", "torch"))
+    check_choice("back end", backend, ("auto", "native", "torch", TENSOR_PARALLEL))
     if not (isinstance(device, str) and re.fullmatch(r"cuda:\d{1,2}", device)):
         check_choice("device", device, ("auto", "cpu", "cuda", "mps"))
     if backend == "native" and device not in ("auto", "cpu"):
@@ -66,4 +68,8 @@ def choose_loader(model: Model, weights: str, backend: str, device: str, pool: _
     if backend == "auto" and model.why_not_native and not model.live:
         log.info("%s, so it runs on PyTorch", model.why_not_native)
     model.use_transformers()
+    if backend == TENSOR_PARALLEL:
+        from forerun.backends.torch.parallel import lead_or_follow
+
+        return lead_or_follow(model, weights, device, pool.threads)
     return TorchLoader(model, weights, device, pool.threads)

@@ -1,12 +1,18 @@
 """From a row to a call of the API, and from its reply to a line of output."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from forerun.api.call import Call, Caller, Json, Service
 from forerun.api.chat import ChatCall
 from forerun.api.completions import CompletionCall
+from forerun.engine.decoder import make_decoders
+from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
 from forerun.prompts.rows import Row
+from forerun.recipes.recipe import Recipe
+from forerun.sampling.options import Sampling
 
 # A plain row may set these. Its other fields are the user's own business.
 _OPTIONS = (
@@ -40,6 +46,14 @@ class Asker:
             messages = [{"role": "system", "content": system}, *messages]
         options |= {name: fields[name] for name in _CHAT_OPTIONS if name in fields}
         return ChatCall(self.service, {"messages": messages, **options}, caller)
+
+
+def open_asker(
+    options: Mapping[str, Any], name: str, recipe: Recipe, defaults: Sampling, system: str | None, raw: bool
+) -> Asker:
+    (decoder,) = make_decoders(LoadedModels(**options), [recipe])
+    decoder.request([0], defaults)  # a mistake in the options is not every row's
+    return Asker(Service(decoder, name, defaults), system, raw)
 
 
 def answered(row: Row, call: Call) -> Json:

@@ -1,6 +1,6 @@
 """Keeps the loop full of rows until all are answered."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from forerun.api.call import Call, Json
 from forerun.batch.calls import Asker, answered, failed
@@ -13,9 +13,9 @@ from forerun.prompts.rows import Row
 _WINDOW = 1024
 
 
-def answer_rows(asker: Asker, rows: Sequence[Row], wanted: Sequence[int]) -> Iterator[tuple[int, Json]]:
+def answer_rows(asker: Asker, rows: Mapping[int, Row]) -> Iterator[tuple[int, Json]]:
     """Yields each row's index and result as it finishes."""
-    loop, running = asker.service.decoder.loop, dict[int, Call]()
+    loop, running, wanted = asker.service.decoder.loop, dict[int, Call](), list(rows)
 
     def step_until(most: int) -> Iterator[tuple[int, Json]]:
         while len(running) > most:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.bench.race import warm_up
-from forerun.engine.decoder import Decoder, make_decoders
+from forerun.engine.decoder import Decoder, make_decoders, warm_up
 from forerun.engine.loaded import LoadedModels
 from forerun.recipes.catalogue import plain_form
 from forerun.recipes.recipe import Recipe

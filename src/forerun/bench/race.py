@@ -44,12 +44,6 @@ class Score:
     guarantee: str
 
 
-def warm_up(decoders: Sequence[Decoder]) -> None:
-    """Touches the memory that later passes use."""
-    for decoder in decoders:
-        decoder.complete([decoder.request([0], Sampling(max_tokens=3, seed=0))])
-
-
 def make_requests(decoder: Decoder, questions: Sequence[Question], sampling: Sampling) -> list[Request]:
     requests = []
     for question in questions:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forerun.cluster.spread import Spread
 from forerun.errors import ForerunError
 from forerun.files import parse_json, read_json_object
 from forerun.models import DEFAULT_MODEL
@@ -29,6 +31,10 @@ def _sampling(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Sampling", show_default=False)
 
 
+def _ray(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Many machines", show_default=False)
+
+
 Speculate = Annotated[str, typer.Option(help="auto, off, a recipe's name or a TOML file.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
@@ -43,16 +49,31 @@ class ModelOptions:
     model: Annotated[str, _model("A Hugging Face hub name, a folder or a GGUF file.", "--model", "-m")] = DEFAULT_MODEL
     draft: Annotated[str | None, _model("A smaller model, a trained drafter or an index.")] = None
     weights: Annotated[str, _model("auto (as stored), f32, f16, bf16, q8 or q4.")] = "auto"
-    backend: Annotated[str, _model("auto, native or torch.")] = "auto"
+    backend: Annotated[str, _model("auto, native, torch, or under torchrun tensor-parallel.")] = "auto"
     device: Annotated[str, _model("auto, cpu, cuda or mps.")] = "auto"
     threads: Annotated[int | None, _model("By default, one for each core.")] = None
     context: Annotated[int | None, _model("The most tokens of a prompt and its answer.")] = None
     memory: Annotated[str | None, _model("The budget for caches and drafts, such as 2GB.")] = None
 
+    def only_follows(self) -> bool:
+        """Such a process must not read the input, write the output or take the port."""
+        return self.backend == "tensor-parallel" and os.environ.get("RANK", "0") != "0"
+
     def open(self) -> "LoadedModels":
         from forerun.engine.loaded import LoadedModels
 
         return LoadedModels(**dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class RayOptions:
+    ray: Annotated[str | None, _ray("Run on this Ray cluster: HOST:PORT, auto, or local to start one.")] = None
+    replicas: Annotated[int | None, _ray("Copies of the model. By default one a node, or with cuda one a GPU.")] = None
+
+    def spread(self) -> Spread | None:
+        if self.ray is None and self.replicas is not None:
+            raise ForerunError("--replicas needs a cluster: add --ray local, or --ray ADDRESS")
+        return None if self.ray is None else Spread(self.ray, self.replicas)
 
 
 @dataclass(frozen=True)
@@ -130,6 +151,8 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     def gathered(**options: Any) -> None:
         for name, group in groups.items():
             options[name] = group(**{field.name: options.pop(field.name) for field in dataclasses.fields(group)})
+        if "model" in groups and options["model"].only_follows():
+            options["model"].open()
         command(**options)
 
     signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat])

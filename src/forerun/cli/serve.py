@@ -2,21 +2,29 @@
 
 import os
 import re
-from typing import Annotated
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from forerun.api import limits
-from forerun.cli.options import ModelOptions, Speculate
+from forerun.cli.options import ModelOptions, RayOptions, Speculate
 from forerun.cli.terminal import note
 from forerun.cli.train import require_training
 from forerun.errors import ForerunError, check_integer
+
+if TYPE_CHECKING:
+    from forerun.recipes.recipe import Recipe
+    from forerun.server.host import Host
 
 Several = list[str] | None
 
 
 def serve(
     model: ModelOptions,
+    many: RayOptions,
     speculate: Speculate = "auto",
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes any free one.")] = 8000,
@@ -30,37 +38,60 @@ def serve(
     ] = False,
 ) -> None:
     """Serve the OpenAI API, and a chat page."""
-    from forerun.api.call import Service
-    from forerun.bench.race import warm_up
-    from forerun.engine.decoder import make_decoders
+    from forerun.cluster.connection import connect
+    from forerun.models.model import Model
     from forerun.recipes.catalogue import find_recipe
-    from forerun.sampling.defaults import from_generation_config
     from forerun.server import listener
     from forerun.server.access import Access, is_loopback
     from forerun.server.app import make_app
 
     check_integer("--max-queue", max_queue, 1)
     keys, origins, recipe = _keys(api_key or []), list(map(_origin, cors or [])), find_recipe(speculate)
-    with listener.bind(host, port) as bound:
+    if learn := learn or learn_across_keys:
+        require_training("--learn")
+    spread = many.spread()
+    with listener.bind(host, port) as bound, ExitStack() as stack:
         access = Access(keys, origins, is_loopback(bound.getsockname()[0]))
-        models = model.open()
-        defaults = from_generation_config({"do_sample": True, **models.model.generation_config}, {})
-        if learn or learn_across_keys:
-            require_training("--learn")
-            from forerun.training.online import Learner
+        # Here a wrong name shows before a cluster starts, and a folder's name stays as it was given.
+        names = served_model_name or ([Model(model.model).name] if spread else None)
+        open_host = partial(_open_host, recipe, names, max_queue, learn, learn_across_keys)
+        if spread:
+            cluster = stack.enter_context(connect(spread, asdict(model)))
+            from forerun.server.replicas import deploy
 
-            learner = Learner(models, recipe, learn_across_keys)
-            decoder, study = learner.decoder, learner.study
+            runner: Host = stack.enter_context(deploy(cluster, partial(open_host, cluster.options), max_queue))
+            note(f"Replicas: {cluster.replicas}, with {cluster.options['threads']} threads each.")
         else:
-            (decoder,), study = make_decoders(models, [recipe]), None
-        warm_up([decoder])
-        decoder.forget()
-        names = served_model_name or [models.model.name]
-        app = make_app(Service(decoder, names[0], defaults), names, access, max_queue, study)
+            runner = open_host(asdict(model))
         if not access.local and not keys:
             note("Anyone who can reach this machine can use the server: consider --api-key.")
-        note(models.describe_memory(decoder.context))
-        listener.run(app, bound, lambda: note(f"Serving {names[0]} at {listener.url_of(bound)}"))
+        note(runner.about.memory)
+        ready = f"Serving {runner.about.names[0]} at {listener.url_of(bound)}"
+        listener.run(make_app(runner, access), bound, lambda: note(ready))
+
+
+def _open_host(
+    recipe: "Recipe", names: Several, max_queue: int, learn: bool, across_keys: bool, options: dict[str, Any]
+) -> "Host":
+    from forerun.api.call import Service
+    from forerun.engine.decoder import make_decoders, warm_up
+    from forerun.engine.loaded import LoadedModels
+    from forerun.sampling.defaults import from_generation_config
+    from forerun.server.local import LocalHost
+
+    models = LoadedModels(**options)
+    defaults = from_generation_config({"do_sample": True, **models.model.generation_config}, {})
+    if learn:
+        from forerun.training.online import Learner
+
+        learner = Learner(models, recipe, across_keys)
+        decoder, study = learner.decoder, learner.study
+    else:
+        (decoder,), study = make_decoders(models, [recipe]), None
+    warm_up([decoder])
+    decoder.forget()
+    names = names or [models.model.name]
+    return LocalHost(Service(decoder, names[0], defaults), names, max_queue, study)
 
 
 def _keys(given: list[str]) -> list[str]:

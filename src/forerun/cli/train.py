@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.cli.options import AsJson, ModelOptions
+from forerun.cli.options import AsJson, ModelOptions, RayOptions
 from forerun.cli.terminal import note, printable
 from forerun.errors import ForerunError
 from forerun.machine import parse_size
@@ -50,6 +51,7 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder to write. Use it as --draft.")],
     model: ModelOptions,
     details: Details,
+    many: RayOptions,
     prompts: Annotated[Path | None, typer.Option(help="Like those that the model will get.")] = None,
     minutes: Annotated[float, typer.Option(help="For the whole run, answers and measuring included.")] = 30,
     objective: Annotated[str, typer.Option(help=_OBJECTIVES)] = "",
@@ -72,11 +74,16 @@ def train(
     plan = Plan(
         architecture=architecture, out=out, prompts=prompts, minutes=minutes, objectives=objectives, text=text, **given
     )
+    if (spread := many.spread()) and architecture == "judge":
+        raise ForerunError("a judge has no answers to spread: leave --ray out")
     require_training("training")
     from forerun.bench.tables import print_report
+    from forerun.cluster.connection import connect
     from forerun.training import run
 
-    if (result := run.train(plan, asdict(model), started, note)) is None:
+    with connect(spread, asdict(model)) if spread else nullcontext() as cluster:
+        result = run.train(plan, asdict(model), started, note, cluster)
+    if result is None:
         return
     summary, report = result
     if as_json:

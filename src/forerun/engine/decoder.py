@@ -143,3 +143,9 @@ def make_decoders(models: LoadedModels, recipes: Sequence[Recipe]) -> list[Decod
         log.warning("%s has a state that cannot be taken back, so it runs without speculation", models.model.name)
         built = [parts._replace(drafter=NoDraft()) for parts in built]
     return [Decoder(models, recipe.name, *parts) for recipe, parts in zip(recipes, built, strict=True)]
+
+
+def warm_up(decoders: Sequence[Decoder]) -> None:
+    """Touches the memory that later passes use."""
+    for decoder in decoders:
+        decoder.complete([decoder.request([0], Sampling(max_tokens=3, seed=0))])

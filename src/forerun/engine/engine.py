@@ -23,7 +23,7 @@ class Engine:
         speculate: "auto", "off", a recipe's name, a TOML file or a `Recipe`.
         draft: A smaller model, a trained drafter or an index. None takes the model's small sibling, if known.
         weights: "auto" (as stored), "f32", "f16", "bf16", "q8" or "q4".
-        backend: "auto", "native" or "torch".
+        backend: "auto", "native", "torch", or under torchrun "tensor-parallel".
         threads: None takes one for each core that the process may use.
         device: "auto", "cpu", "cuda" or "mps".
         context: The most tokens of a prompt and its answer. None takes the model's, as far as `memory` allows.

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from forerun import _core
 from forerun.backends.base import Backend, CostHint, Embeddings
-from forerun.backends.choice import check_placement, choose_loader
+from forerun.backends.choice import TENSOR_PARALLEL, check_placement, choose_loader
 from forerun.backends.native.loader import NativeLoader
 from forerun.backends.native.views import Views
 from forerun.backends.native.weights import FORMATS
@@ -53,7 +53,10 @@ class LoadedModels:
         check_choice("weight format", weights, FORMATS)
         device = device or "auto"
         check_placement(backend, device)
-        threads = default_threads() if threads is None else check_integer("threads", threads, 1, 1024)
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend == TENSOR_PARALLEL else 1
+        threads = (
+            max(1, default_threads() // sharers) if threads is None else check_integer("threads", threads, 1, 1024)
+        )
         self._budget = None if memory is None else parse_size("memory", memory)
         if chosen := os.environ.get("FORERUN_ISA"):
             _core.use_instruction_set(check_choice("FORERUN_ISA for this processor:", chosen, _core.instruction_sets()))

@@ -1,6 +1,10 @@
 """Prometheus metrics. No label comes from a user's text."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 
 from forerun.engine.loop import Loop
 from forerun.engine.request import Request
@@ -23,7 +27,6 @@ class Metrics:
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"forerun_{name}_seconds", text, buckets=_SECONDS, registry=self._registry)
 
-        self.refusals = counter("refusals", "Calls that were answered with an error.", "status")
         self._requests = counter("requests", "Choices that have ended.", "reason")
         self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
         self._cached_tokens = counter("cached_tokens", "Tokens of prompts that the prefix cache had.")
@@ -83,3 +86,14 @@ class Metrics:
         self._free.set(free - cached)
         self._preemptions.inc(roster.preemptions - self._preemptions_counted)
         self._preemptions_counted = roster.preemptions
+
+
+def merged(by_replica: Mapping[str, bytes]) -> bytes:
+    families: dict[str, Metric] = {}
+    for replica, text in by_replica.items():
+        for family in text_string_to_metric_families(text.decode()):
+            whole = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += [
+                sample._replace(labels={**sample.labels, "replica": replica}) for sample in family.samples
+            ]
+    return generate_latest(SimpleNamespace(collect=families.values))

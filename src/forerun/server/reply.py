@@ -1,24 +1,23 @@
-"""Runs a call, and sends its reply whole or as events."""
+"""Sends a call's reply, whole or as events."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from forerun.api import limits
-from forerun.api.call import Call, Json
-from forerun.api.errors import ApiError, as_api_error
-from forerun.server.metrics import Metrics
-from forerun.server.worker import Job, Worker
+from forerun.api.call import Json
+from forerun.api.errors import ApiError
+from forerun.server.host import Part
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_QUICK_TOKENS = 64
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -27,83 +26,51 @@ def json_response(body: Json, status: int = 200) -> Response:
     return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def error_response(error: ApiError, metrics: Metrics) -> Response:
-    metrics.refusals.labels(error.status).inc()
-    return json_response(error.body(), error.status)
-
-
 class Reply(Response):
-    """However it ends, its requests end with it."""
+    """However it ends, its requests end with it. An error before the first part is left to the routes' handlers."""
 
-    def __init__(self, call: Call, worker: Worker, metrics: Metrics) -> None:
+    def __init__(self, parts: AsyncGenerator[Part, None], count_refusal: Callable[[ApiError], None]) -> None:
         super().__init__()
-        self._call, self._worker, self._metrics = call, worker, metrics
-        self._job = Job(call.requests, call.stream)
+        self._parts, self._count_refusal = parts, count_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        tasks = asyncio.create_task(self._send(scope, receive, send)), asyncio.create_task(_disconnection(receive))
         try:
-            self._worker.submit(self._job)
-            if self._call.stream:
-                await self._stream(_impatient(send))
-                return
-            async for _ in self._news():
-                pass
-            response = await asyncio.to_thread(lambda: json_response(self._call.whole()))
-        except ApiError as error:
-            response = error_response(error, self._metrics)
-        except (ConnectionError, TimeoutError):
-            return
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if tasks[0].done():
+                tasks[0].result()
         finally:
-            self._job.cancel()
-            watcher.cancel()
-        await response(scope, receive, send)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._job.cancel()
-        self._job.news.set()
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._parts):
+            if (first := await anext(self._parts)).streamed:
+                with suppress(ConnectionError, TimeoutError):
+                    await self._stream(first, _impatient(send))
+                return
+        await Response(first.events[0], media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
-        async def write(text: str, last: bool = False) -> None:
-            if text or last:
-                body = (text + "data: [DONE]\n\n" * last).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": not last})
+    async def _stream(self, first: Part, send: Send) -> None:
+        async def write(events: Iterable[str], last: bool = False) -> None:
+            if body := "".join(f"data: {event}\n\n" for event in events):
+                await send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
 
-        call = self._call
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
-        await write(_as_text(call.opening()))
+        await write(first.events)
         try:
-            async for _ in self._news():
-                # Much at once, such as a prompt's scores, must not hold up the other streams.
-                work = sum(
-                    len(r.unread) + len(r.prompt_logprobs) * (len(r.unread) == r.generated) for r in call.requests
-                )
-                events = call.read_new()
-                await write(await asyncio.to_thread(_as_text, events) if work > _QUICK_TOKENS else _as_text(events))
-            await write(await asyncio.to_thread(_as_text, call.closing()), last=True)
+            async for part in self._parts:
+                await write(part.events)
         except ApiError as error:
-            self._metrics.refusals.labels(error.status).inc()
-            await write(_as_text([error.body()]), last=True)
-
-    async def _news(self) -> AsyncIterator[None]:
-        """Yields whenever there may be tokens to read, and once more when all have come."""
-        requests, done = self._call.requests, False
-        while not done:
-            await self._job.news.wait()
-            self._job.news.clear()
-            done = all(request.output for request in requests)
-            yield
-            for request in requests:
-                if request.error:
-                    raise as_api_error(request.error)
-                if request.cancelled:
-                    raise ConnectionError
+            self._count_refusal(error)
+            await write([json.dumps(error.body())])
+        await write(["[DONE]"], last=True)
 
 
-def _as_text(events: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _impatient(send: Send) -> Send:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from forerun.api.errors import ApiError
+from forerun.api.errors import ApiError, queue_is_full
 from forerun.engine.loop import Loop
 from forerun.engine.request import Request
 from forerun.server.metrics import Metrics
@@ -66,7 +66,7 @@ class Worker:
                 f"this asks for {requests} choices, and the queue holds {self._most_requests}: ask for fewer"
             )
         if len(self._jobs) + requests > self._most_requests:
-            raise ApiError("the queue is full: try again shortly", status=429, code="rate_limit_exceeded")
+            raise queue_is_full()
 
     def submit(self, job: Job) -> None:
         with self._changed:

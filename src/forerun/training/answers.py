@@ -2,28 +2,30 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from forerun.backends.native.loader import NativeLoader
 from forerun.bench.prompts import Question, load_questions
-from forerun.drafting.base import Drafter, NoDraft, Subject
-from forerun.drafting.growth.chain import Chain
-from forerun.drafting.resources import Resources
+from forerun.drafting.base import Drafter, Subject
 from forerun.engine.decoder import Decoder
 from forerun.engine.extras import Extras
+from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MOST_RUNNING
 from forerun.errors import ForerunError, TooLongError
+from forerun.models.tensors import FLOAT_BYTES
 from forerun.sampling.options import Sampling
-from forerun.sampling.sampler import Sampler
+from forerun.training.examples import Example, Keep, Verdicts
 from forerun.training.plan import Plan
-from forerun.training.sources import given_source
-from forerun.tree import DraftTree, Floats
-from forerun.verifying.base import NodeByNode, Verifier
-from forerun.verifying.keyed import Keyed
+from forerun.verifying.base import Verifier
 
 _MOST_HELD_OUT = 24
 _HELD_OUT_EVERY = 8
-_INTERLEAVED_RANK = 25
+# Hotter than most use, since a drafter learns more from varied text. The labels are the raw laws in any case.
+_TEMPERATURE = 0.8
+_LEAST_TRIED = 64
 
 log = logging.getLogger("forerun")
 
@@ -49,67 +51,78 @@ class Prompts:
         return self.learned_from[(number - before) % len(self.learned_from)]
 
 
-def answer(
-    decoder: Decoder,
-    prompts: Prompts,
-    numbers: Iterable[int],
-    sampling: Callable[[int], Sampling],
-    enough: Callable[[], bool],
-) -> None:
-    """A request's owner is its number, so that none skips a shared prefix and with it that prefix's states."""
-    requests, running = _requests(decoder, prompts, numbers, sampling), list[Request]()
-    try:
-        while not enough():
-            if failed := next((request.error for request in running if request.error), None):
-                raise failed
-            running = [request for request in running if not request.finished]
-            while len(running) < MOST_RUNNING and (request := next(requests, None)):
-                running.append(request)
-                decoder.loop.add(request)
-            if not running:
-                break
-            decoder.loop.step()
-            decoder.forget()
-    finally:
-        for request in running:
-            request.cancelled = True
-        decoder.loop.settle()
+class Answer(NamedTuple):
+    number: int
+    tokens: int
+    item: Example | Verdicts
 
 
-def number_of(subject: Subject) -> int:
-    return int(subject.owner)
+class Answerer(NamedTuple):
+    """All that a process needs to give answers. It can be sent to another."""
+
+    prompts: Prompts
+    sampling: Callable[[int], Sampling]  # by the answer's number
+    parts: Callable[[LoadedModels, Keep], tuple[Drafter, Verifier]]
+    draft: Path | None = None  # in place of the engine's
+
+    def decoder(self, models: LoadedModels, keep: Callable[[Answer], None]) -> Decoder:
+        def kept(subject: Subject, item: Example | Verdicts) -> None:
+            keep(Answer(int(subject.owner), len(subject.tokens) - subject.prompt_length, item))
+
+        models = models.with_draft(self.draft, lasting=False) if self.draft else models
+        return Decoder(models, "answers", *self.parts(models, kept))
+
+    def answer(self, decoder: Decoder, numbers: Iterable[int], enough: Callable[[], bool]) -> None:
+        """A request's owner is its number, so that none skips a shared prefix and with it that prefix's states."""
+        requests, running = _requests(decoder, self.prompts, numbers, self.sampling), list[Request]()
+        try:
+            while not enough():
+                if failed := next((request.error for request in running if request.error), None):
+                    raise failed
+                running = [request for request in running if not request.finished]
+                while len(running) < MOST_RUNNING and (request := next(requests, None)):
+                    running.append(request)
+                    decoder.loop.add(request)
+                if not running:
+                    break
+                decoder.loop.step()
+                decoder.forget()
+        finally:
+            for request in running:
+                request.cancelled = True
+            decoder.loop.settle()
 
 
-def speakers(text: str, resources: Resources) -> tuple[Drafter, Verifier]:
-    """Who writes the answers. The target gives the labels in any case."""
-    if text == "target":
-        return NoDraft(), Keyed()
-    drafter = _Unbroken([given_source(resources, sample=True)], 4)
-    return drafter, _Ranked(_INTERLEAVED_RANK if text == "interleaved" else resources.model.vocab_size)
+class Deadline:
+    """However short the time, it waits for two answers, unless many have been tried in vain."""
+
+    def __init__(self, is_late: Callable[[], bool], answers: int) -> None:
+        self._is_late, self.answers, self._tried = is_late, answers, 0
+
+    def watch(self, numbers: Iterable[int]) -> Iterator[int]:
+        for number in numbers:
+            self._tried += 1
+            yield number
+
+    def has_come(self) -> bool:
+        return self._is_late() and (self.answers > 1 or self._tried > _LEAST_TRIED)
 
 
-class _Unbroken(Chain):
-    """The target adds no token of its own after a chain that passed."""
-
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = super().propose(subjects)
-        for tree in trees:
-            tree.open_ended = len(tree) > 1
-        return trees
+def open_models(options: dict[str, Any]) -> LoadedModels:
+    """In 8 bits if it may: twice the tokens, with nearly the same states and laws."""
+    models = LoadedModels(**options)
+    is_float = isinstance(models.loader, NativeLoader) and models.packed in FLOAT_BYTES
+    coarser: dict[str, Any] = options | {"weights": "q8"}
+    return LoadedModels(**coarser) if is_float and options["weights"] == "auto" else models
 
 
-class _Ranked(NodeByNode):
-    """The target replaces a token that is not among its best (SKD; Xu et al., 2025)."""
+def sampled(plan: Plan, number: int) -> Sampling:
+    return Sampling(temperature=_TEMPERATURE, max_tokens=plan.max_tokens, seed=plan.seed)
 
-    guarantee = "lossy"
 
-    def __init__(self, best: int) -> None:
-        self._best = best
-
-    def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
-        guesses = (tree.tokens[child] for child in tree.children(node))
-        passing = (token for token in guesses if (logits > logits[token]).sum() < self._best)
-        return token if (token := next(passing, None)) is not None else sampler.draw(logits, tree.branches[node])
+def mostly_greedy(plan: Plan, number: int) -> Sampling:
+    """One head serves greedy and sampled requests."""
+    return sampled(plan, number) if number % 3 == 1 else Sampling(temperature=0, max_tokens=plan.max_tokens)
 
 
 def _requests(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.drafting.base import Drafter
 from forerun.errors import ForerunError
 from forerun.models.drafters import decision
-from forerun.sampling.options import Sampling
 from forerun.stored import Arrays
 from forerun.training import judging
-from forerun.training.examples import Keep, Shards, Verdicts
+from forerun.training.answers import Answerer, mostly_greedy
+from forerun.training.examples import Shards, Verdicts
 from forerun.training.report import Point, Summary
 from forerun.training.session import Session
 from forerun.training.sources import given_source
-from forerun.training.watching import WatchedGuesses, WatchedLengths
-from forerun.verifying.base import Verifier
-from forerun.verifying.keyed import Keyed
+from forerun.training.watching import watched
 
 _COLLECTING_SHARE = 0.9
 _WIDTH, _STEPS, _ROWS, _POINTS = 64, 1000, 512, 20
@@ -38,14 +36,15 @@ class DecisionRun:
         self._pairs = judging.load_pairs(session.plan) if self._kind == "judge" else []
         if self._kind in ("judge", "adaeagle"):
             models.loader.check_shows_states()
-        self._source = given_source(models)
+        given_source(models)  # a fault in the draft shows at once
 
     def run(self, end: float) -> Summary:
         session, plan = self._session, self._session.plan
         if self._kind == "judge":
             learned, held_out = judging.read_pairs(session, self._pairs, _COLLECTING_SHARE * end)
         else:
-            session.collect(Verdicts, "verdicts", self._parts, self._sampling, _COLLECTING_SHARE * end, plan.answers)
+            answerer = Answerer(session.prompts, partial(mostly_greedy, plan), partial(watched, self._kind))
+            session.collect(Verdicts, "verdicts", answerer, _COLLECTING_SHARE * end, plan.answers)
             learned, held_out = session.divided(Shards(session.work.folder, Verdicts))
         weights, points = fit(
             self._kind, learned, held_out or learned, plan.steps or _STEPS, plan.learning_rate, plan.seed
@@ -56,18 +55,6 @@ class DecisionRun:
         decision.STORED.write(plan.out / decision.FILE, {}, weights)
         session.record(drafter=self._drafter_from(plan.out), training=asdict(summary)).write(plan.out)
         return summary
-
-    def _parts(self, keep: Keep) -> tuple[Drafter, Verifier]:
-        if self._kind == "adaeagle":
-            return WatchedLengths(self._session.models, self._source, keep), Keyed()
-        return WatchedGuesses(self._kind, self._source, keep), Keyed()
-
-    def _sampling(self, number: int) -> Sampling:
-        """One head serves greedy and sampled requests."""
-        plan = self._session.plan
-        return (
-            self._session.sampling(number) if number % 3 == 1 else Sampling(temperature=0, max_tokens=plan.max_tokens)
-        )
 
     def _drafter_from(self, folder: Path) -> str | None:
         """A local one is named by its path from the head, so that the two can be moved together."""

@@ -3,29 +3,27 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import torch
 
-from forerun.drafting.base import Drafter
 from forerun.errors import ForerunError, UnavailableError
 from forerun.models.drafters.formats import make_network
 from forerun.models.model import Model
-from forerun.training.answers import speakers
+from forerun.training.answers import Answerer, sampled
 from forerun.training.batches import Deck
-from forerun.training.examples import Example, Keep, Shards
+from forerun.training.examples import Example, Shards
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
-from forerun.training.recorder import Recorder
 from forerun.training.report import Point, Summary
 from forerun.training.session import Session
+from forerun.training.speakers import recorded
 from forerun.training.students import standalone, starts
 from forerun.training.students.base import Student
 from forerun.training.students.designs import WINDOW, design
 from forerun.training.trainer import Trainer, frozen_like
-from forerun.verifying.base import Verifier
 
 _ON_POLICY_CYCLES = 4
 _ANSWERING_SHARE, _STANDALONE_ANSWERING_SHARE = 0.45, 0.3
@@ -119,23 +117,20 @@ class DrafterRun:
             return target, max(1, target.dimensions.layers // 4)
 
     def _answer(self, cycle: int, until: float) -> None:
-        session, plan, models = self._session, self._plan, self._session.models
+        session, plan, folder = self._session, self._plan, None
         text = plan.text if cycle or self._can_speak else "target"
         if cycle:
-            folder = session.work.folder / "current"
+            folder = session.work.folder.resolve() / "current"
             self._trainer = self._trainer or self._start("learn")
             if session.is_main:
                 shutil.rmtree(folder, ignore_errors=True)
                 self._trainer.student.save(folder, session.record())
             session.accelerator.wait_for_everyone()
-            models = models.with_draft(folder, lasting=False)
-
-        def parts(keep: Keep) -> tuple[Drafter, Verifier]:
-            drafter, verifier = speakers(text, models)
-            return Recorder(drafter, self._taps, self._window, plan.max_tokens, keep), verifier
-
+        parts = partial(recorded, text, self._taps, self._window, plan.max_tokens)
         answers = plan.answers and max(2, plan.answers * (cycle + 1) // self._cycles)
-        session.collect(Example, f"cycle{cycle}", parts, session.sampling, until, answers)
+        session.collect(
+            Example, f"cycle{cycle}", Answerer(session.prompts, partial(sampled, plan), parts, folder), until, answers
+        )
         vars(self).pop("_examples", None)
         assert self._examples  # with too little, the stage is not over
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.bench.arithmetic import arithmetic_questions
 from forerun.bench.report import Report
+from forerun.cluster.connection import Cluster
 from forerun.models.drafters.decision import KINDS as DECISIONS
 from forerun.recipes.catalogue import NAMED
 from forerun.recipes.named.method import GIVEN, chain, part
@@ -23,10 +24,10 @@ _THRESHOLDS = (0.5, 0.9, 0.99)
 
 
 def train(
-    plan: Plan, options: dict[str, Any], started: float, show: Callable[[str], None]
+    plan: Plan, options: dict[str, Any], started: float, show: Callable[[str], None], cluster: Cluster | None = None
 ) -> tuple[Summary, Report] | None:
     """`options` are those of an engine. Of several processes, only the main one gets a result."""
-    session, kind = Session(plan, options, started, show), plan.architecture
+    session, kind = Session(plan, options, started, show, cluster), plan.architecture
     if plan.prompts and kind != "judge":
         assert session.prompts  # a fault in the file shows before anything loads
     run = DecisionRun(session) if kind in DECISIONS else DrafterRun(session)

@@ -2,46 +2,44 @@
 
 import ctypes
 import gc
+import math
 import resource
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import cached_property
-from itertools import count
+from itertools import count, filterfalse, islice, takewhile
 from typing import Any
 
 import torch
 
-from forerun.backends.native.loader import NativeLoader
-from forerun.drafting.base import Drafter, Subject
-from forerun.engine.decoder import Decoder
+from forerun.backends.choice import TENSOR_PARALLEL
+from forerun.cluster.connection import Cluster
 from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
 from forerun.files import read_bytes
 from forerun.machine import default_threads, format_size
 from forerun.models.drafters.record import Record, Target
-from forerun.models.tensors import FLOAT_BYTES
-from forerun.sampling.options import Sampling
-from forerun.training.answers import Prompts, answer, number_of
-from forerun.training.examples import Example, Keep, Shards, ShardWriter, Verdicts, size_of
+from forerun.training.answers import Answer, Answerer, Deadline, Prompts, open_models
+from forerun.training.examples import Example, Shards, ShardWriter, Verdicts, size_of
 from forerun.training.plan import Plan
 from forerun.training.trainer import make_accelerator
 from forerun.training.work import Work
-from forerun.verifying.base import Verifier
 
-# Hotter than most use, since a drafter learns more from varied text. The labels are the raw laws in any case.
-TEMPERATURE = 0.8
 _MOST_DISK = 30 * 10**9
 _PROGRESS_SECONDS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_LEAST_ANSWERS = 64  # that are tried, however short the time, before a run gives up for want of text
 
 
 class Session:
-    def __init__(self, plan: Plan, options: dict[str, Any], started: float, show: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, options: dict[str, Any], started: float, show: Callable[[str], None], cluster: Cluster | None
+    ) -> None:
         """`options` are those of an engine."""
+        if options["backend"] == TENSOR_PARALLEL:
+            raise ForerunError("each process of a training run holds the whole target: leave --backend out")
         settings = {**asdict(plan), "model": options["model"], "draft": options["draft"]}
         settings = {name: value for name, value in settings.items() if name not in ("out", "minutes", "disk")}
         settings["file_of_prompts"] = plan.prompts and zlib.crc32(
@@ -49,20 +47,20 @@ class Session:
         )  # it decides what is held out
         self.plan, self.work, self._show, self._due = plan, Work(plan.out, settings, started), show, 0.0
         self.accelerator = accelerator = make_accelerator(options["device"])
+        if cluster and accelerator.num_processes > 1:
+            raise ForerunError("--ray is driven by one process: start one, or leave --ray out")
+        self._cluster = cluster
         if options["device"] == "auto" and accelerator.device.type == "cuda" and options["backend"] != "native":
             options = options | {"device": str(accelerator.device)}
         threads = options["threads"] or max(1, default_threads() // accelerator.num_processes)
         self._options: dict[str, Any] = options | {"threads": threads}
-        self.models = LoadedModels(**self._options)
+        self.models = open_models(self._options)
         torch.set_num_threads(threads)
         _keep_freed_memory()
         _allow_many_files()
         self.target = self.models.model
         if self.target.traits.has_encoder:
             raise ForerunError(f"{self.target.name} has an encoder, and only a decoder can be trained for")
-        is_float = isinstance(self.models.loader, NativeLoader) and self.models.packed in FLOAT_BYTES
-        if is_float and options["weights"] == "auto":  # twice the tokens, with nearly the same states and laws
-            self.models = LoadedModels(**{**self._options, "weights": "q8"})
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -94,9 +92,6 @@ class Session:
     def record(self, **fields: Any) -> Record:
         return Record(self.plan.architecture, Target.of(self.target), **fields)
 
-    def sampling(self, number: int) -> Sampling:
-        return Sampling(temperature=TEMPERATURE, max_tokens=self.plan.max_tokens, seed=self.plan.seed)
-
     def models_to_measure(self) -> LoadedModels:
         """As the user will load them, with the result as the draft."""
         del self.models
@@ -106,42 +101,37 @@ class Session:
         return LoadedModels(**{**self._options, "draft": self.plan.out})
 
     def collect(
-        self,
-        kind: type[Example] | type[Verdicts],
-        stem: str,
-        parts: Callable[[Keep], tuple[Drafter, Verifier]],
-        sampling: Callable[[int], Sampling],
-        until: float,
-        answers: int | None,
+        self, kind: type[Example] | type[Verdicts], stem: str, answerer: Answerer, until: float, answers: int | None
     ) -> None:
         """Adds shards until that time, or until there are that many answers. Each process takes its share."""
-        accelerator, work, prompts = self.accelerator, self.work, self.prompts
+        accelerator, work, processes = self.accelerator, self.work, self.accelerator.num_processes
         done = {number for number, _ in Shards(work.folder, kind).items}  # type: ignore[type-var]
-        stored, began, tokens, failed = work.shard_bytes(), work.seconds, 0, 0
+        stored, began, tokens, until = work.shard_bytes(), work.seconds, 0, math.inf if answers else until
         most = self.plan.disk or min(_MOST_DISK, (shutil.disk_usage(work.folder).free + stored) // 2)
         accelerator.wait_for_everyone()
         writer = ShardWriter(work.folder, f"{stem}-{accelerator.process_index}", self.save_progress)
+        own = islice(count(), accelerator.process_index, answers, processes)
+        numbers, deadline = filterfalse(done.__contains__, own), Deadline(lambda: work.seconds > until, len(done))
 
-        def keep(subject: Subject, item: Example | Verdicts) -> None:
+        def keep(answer: Answer) -> None:
             nonlocal stored, tokens
-            writer.add(number_of(subject), item)
-            done.add(number_of(subject))
-            stored += size_of(item) * accelerator.num_processes
-            tokens += (len(subject.tokens) - subject.prompt_length) * accelerator.num_processes
+            writer.add(answer.number, answer.item)
+            deadline.answers += 1
+            stored, tokens = stored + size_of(answer.item) * processes, tokens + answer.tokens * processes
 
-        def numbers() -> Iterator[int]:
-            nonlocal failed
-            for number in count() if answers is None else range(answers):
-                if number % accelerator.num_processes == accelerator.process_index and number not in done:
-                    failed = 0 if done else failed + 1
-                    yield number
-
-        def enough() -> bool:
+        def is_full() -> bool:
             self.show(f"Answering: {tokens} tokens, {tokens / (work.seconds - began + 1e-9):.0f} a second", now=False)
-            is_late = answers is None and work.seconds > until
-            return stored > most or (is_late and (len(done) > 1 or failed > _LEAST_ANSWERS))
+            return stored > most
 
-        answer(Decoder(self.models, "answers", *parts(keep)), prompts, numbers(), sampling, enough)
+        if not self._cluster:
+            decoder = answerer.decoder(self.models, keep)
+            answerer.answer(decoder, deadline.watch(numbers), lambda: is_full() or deadline.has_come())
+        elif not (is_full() or deadline.has_come()):
+            from forerun.training.remote import answer_on
+
+            with closing(answer_on(self._cluster, answerer, numbers, until - work.seconds)) as given:
+                for answer in takewhile(lambda _: not is_full(), given):
+                    keep(answer)
         writer.flush()
         if stored > most:
             self.show(f"The shards have reached {format_size(most)}, so the rest of the time goes to learning")

@@ -5,15 +5,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.drafting.base import Ask, Guesses, Source, Step, Subject
+from forerun.drafting.base import Ask, Drafter, Guesses, Source, Step, Subject
 from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.estimated import describe_guesses
 from forerun.drafting.trained.predicted import RootChain
 from forerun.training.examples import Keep, Verdicts
+from forerun.training.sources import given_source
 from forerun.tree import Floats
+from forerun.verifying.base import Verifier
+from forerun.verifying.keyed import Keyed
 
 _JUDGED_LENGTH, _LONGEST_CHAIN = 3, 8
+
+
+def watched(kind: str, resources: Resources, keep: Keep) -> tuple[Drafter, Verifier]:
+    source = given_source(resources)
+    return WatchedLengths(resources, source, keep) if kind == "adaeagle" else WatchedGuesses(
+        kind, source, keep
+    ), Keyed()
 
 
 class _Tally:

@@ -91,10 +91,10 @@ class TorchLoader:
         return backend
 
     def embeddings(self) -> TorchEmbeddings:
-        return TorchEmbeddings(self._network.get_input_embeddings().weight[: self._model.vocab_size])
+        return TorchEmbeddings(self._table(is_head=False)[: self._model.vocab_size])
 
     def head(self) -> TorchEmbeddings:
-        return TorchEmbeddings(self._network.get_output_embeddings().weight[: self._model.vocab_size])
+        return TorchEmbeddings(self._table(is_head=True)[: self._model.vocab_size])
 
     def check_shows_states(self) -> None:
         if not self._paged_bytes:
@@ -102,10 +102,13 @@ class TorchLoader:
 
     def plan_trained(self, drafter: TrainedDrafter, weights: str) -> TrainedPlan:
         self.check_shows_states()
-        config, like = drafter.network.attention, self._network.get_input_embeddings().weight.detach()[:0]
+        config, like = drafter.network.attention, torch.empty(0, dtype=self._network.dtype, device=self._device)
         slot = 2 * config.layers * config.kv_heads * config.head_dim * like.itemsize if config else 0
         start = partial(TorchTrained, drafter, like, (self.embeddings(), self.head()))
         return TrainedPlan(slot * _core.PAGE_SLOTS, self._cost_of(weights_in_a_step(drafter), 40, slot), start)
+
+    def _table(self, is_head: bool) -> Any:
+        return (self._network.get_output_embeddings() if is_head else self._network.get_input_embeddings()).weight
 
     def _cost_of(self, weights: int, operations: int, slot_bytes: float) -> CostHint:
         bandwidth, arithmetic = (15e9, 50e9) if self._device.type == "cpu" else (500e9, 20e12)
@@ -130,10 +133,12 @@ class TorchLoader:
 
     @cached_property
     def _network(self) -> Any:
-        model = self._model
-        if model.live:
-            return model.live.network
-        return load_network(model, _TYPES.get(self._weights, "auto"), self._device).eval().requires_grad_(False)
+        if live := self._model.live:
+            return live.network
+        return self._load(_TYPES.get(self._weights, "auto")).eval().requires_grad_(False)
+
+    def _load(self, dtype: torch.dtype | str) -> Any:
+        return load_network(self._model, dtype, self._device)
 
     @cached_property
     def _expected(self) -> Any:
@@ -188,9 +193,9 @@ class TorchLoader:
         return bool(np.linalg.norm(error) <= tolerance * np.linalg.norm(spread - spread.mean(axis=0)))
 
 
-def load_network(model: Model, dtype: torch.dtype | str, device: torch.device | str = "cpu") -> Any:
+def load_network(model: Model, dtype: torch.dtype | str, device: torch.device | str = "cpu", **others: Any) -> Any:
     paths = model.checkpoint.paths  # downloads them, and refuses pickled weights
-    options = {"dtype": dtype, "trust_remote_code": False, "use_safetensors": True}
+    options = {"dtype": dtype, "trust_remote_code": False, "use_safetensors": True, **others}
     try:
         with quietly():
             network, report = _auto_class(model).from_pretrained(paths[0].parent, output_loading_info=True, **options)

@@ -1,0 +1,1 @@
+"""Running copies of a job on Ray."""

@@ -1,0 +1,133 @@
+"""Joins a cluster or starts one, and shares its resources among the replicas."""
+
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+from forerun.cluster.spread import LOCAL, Spread
+from forerun.errors import ForerunError, check_integer, first_line
+from forerun.machine import default_threads
+
+# Ray would take a third of the memory, and results only pass through.
+_LOCAL_STORE_BYTES = 2**30
+_CONNECT_SECONDS = 5
+
+log = logging.getLogger("forerun")
+
+
+class Cluster(NamedTuple):
+    replicas: int
+    resources: dict[str, int]  # of each replica, by Ray's names
+    options: dict[str, Any]  # for each replica's engine
+
+
+@contextmanager
+def connect(spread: Spread, options: Mapping[str, Any]) -> Iterator[Cluster]:
+    """`options` are those of an engine. Results must be printed afterwards."""
+    if (threads := options["threads"]) is not None:
+        check_integer("threads", threads, 1, 1024)
+    if options["device"].startswith("cuda:") or options["backend"] == "tensor-parallel":
+        raise ForerunError("Ray gives each replica one device of its own choice: say --device cuda, and no --backend")
+    is_local = spread.address == LOCAL
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or Ray Data's own actors cause a false alarm
+    if is_local:  # Ray reads these when it is imported
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps it to loopback
+        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    import ray
+
+    quiet, usual = {"logging_level": logging.ERROR, "log_to_driver": False}, signal.getsignal(signal.SIGTERM)
+    try:
+        with _silence():
+            if is_local:
+                _start(max(default_threads(), (spread.replicas or 1) * (threads or 1)), quiet)
+            else:
+                _join(spread.address, quiet)
+        signal.signal(signal.SIGTERM, usual if callable(usual) else _exit)
+        with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
+            yield _share(spread.replicas, options, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    finally:
+        ray.shutdown()
+        signal.signal(signal.SIGTERM, usual)
+
+
+def users_error(error: Exception) -> ForerunError:
+    """Ray reports a replica's failure as text, with a traceback in it."""
+    if ours := re.findall(r"^forerun\.errors\.\w+: (.+)$", str(error), re.MULTILINE):
+        return ForerunError(ours[-1])
+    last = next((line for line in reversed(str(error).splitlines()) if line.strip()), type(error).__name__)
+    return ForerunError(f"a replica failed ({last.strip()}): see Ray's logs")
+
+
+def _start(cores: int, options: dict[str, Any]) -> None:
+    import ray
+
+    # Even with the dashboard and usage reports off, the dashboard's process asks the clouds' metadata addresses.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(LOCAL, num_cpus=cores, include_dashboard=False, object_store_memory=_LOCAL_STORE_BYTES, **options)
+
+
+def _join(address: str, options: dict[str, Any]) -> None:
+    import ray
+
+    try:
+        if address != "auto":  # Ray would go on trying for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, **options)
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise ForerunError(f"cannot join Ray at {address} ({cause}): give HOST:PORT, auto or local") from None
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Ray's own processes and its C++ write notices straight to standard output and error."""
+    usual = {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        with Path(os.devnull).open("wb") as nothing:
+            for stream in usual:
+                os.dup2(nothing.fileno(), stream)
+        yield
+    finally:
+        for stream, copy in usual.items():
+            os.dup2(copy, stream)
+            os.close(copy)
+
+
+def _share(asked: int | None, options: Mapping[str, Any], nodes: list[dict[str, float]]) -> Cluster:
+    """By default there is one for each GPU or each node, and they take all the cores that they can."""
+    gpus = int(options["device"] == "cuda")
+    nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
+
+    def room(threads: int) -> list[int]:
+        return [int(min(node["CPU"] // threads, node["GPU"] if gpus else node["CPU"])) for node in nodes]
+
+    replicas = asked or max(1, sum(room(1)) if gpus else len(nodes))
+    widest = int(max((node["CPU"] for node in nodes), default=1))
+    threads = options["threads"] or next((n for n in range(widest, 0, -1) if sum(room(n)) >= replicas), 1)
+    if (places := sum(room(threads))) < replicas:
+        log.warning("The cluster has room for %d of %d replicas, so this waits until it grows", places, replicas)
+    own = {**options, "threads": threads, "model": _absolute(options["model"]), "draft": _absolute(options["draft"])}
+    shared = [node["memory"] // count for node, count in zip(nodes, room(threads), strict=True) if count > 1]
+    if shared and replicas > 1 and not gpus and options["memory"] is None:  # or each would count on the same memory
+        own["memory"] = int(min(shared)) // 2
+    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own)
+
+
+def _absolute(name: Any) -> Any:
+    return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
+
+
+def _exit(number: int, _: object) -> None:
+    """Ray's own handler would print a stack trace."""
+    raise SystemExit(128 + number)

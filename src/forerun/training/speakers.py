@@ -1,0 +1,54 @@
+"""Who writes the answers that a drafter learns from. The target gives the labels in any case."""
+
+from collections.abc import Sequence
+
+from forerun.drafting.base import Drafter, NoDraft, Subject
+from forerun.drafting.growth.chain import Chain
+from forerun.drafting.resources import Resources
+from forerun.sampling.sampler import Sampler
+from forerun.training.examples import Keep
+from forerun.training.recorder import Recorder
+from forerun.training.sources import given_source
+from forerun.tree import DraftTree, Floats
+from forerun.verifying.base import NodeByNode, Verifier
+from forerun.verifying.keyed import Keyed
+
+_INTERLEAVED_RANK = 25
+
+
+def speakers(text: str, resources: Resources) -> tuple[Drafter, Verifier]:
+    if text == "target":
+        return NoDraft(), Keyed()
+    drafter = _Unbroken([given_source(resources, sample=True)], 4)
+    return drafter, _Ranked(_INTERLEAVED_RANK if text == "interleaved" else resources.model.vocab_size)
+
+
+def recorded(
+    text: str, taps: Sequence[int], window: int, longest: int, resources: Resources, keep: Keep
+) -> tuple[Drafter, Verifier]:
+    drafter, verifier = speakers(text, resources)
+    return Recorder(drafter, taps, window, longest, keep), verifier
+
+
+class _Unbroken(Chain):
+    """The target adds no token of its own after a chain that passed."""
+
+    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
+        trees = super().propose(subjects)
+        for tree in trees:
+            tree.open_ended = len(tree) > 1
+        return trees
+
+
+class _Ranked(NodeByNode):
+    """The target replaces a token that is not among its best (SKD; Xu et al., 2025)."""
+
+    guarantee = "lossy"
+
+    def __init__(self, best: int) -> None:
+        self._best = best
+
+    def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
+        guesses = (tree.tokens[child] for child in tree.children(node))
+        passing = (token for token in guesses if (logits > logits[token]).sum() < self._best)
+        return token if (token := next(passing, None)) is not None else sampler.draw(logits, tree.branches[node])
