@@ -8,6 +8,7 @@ import pytest
 import torch
 from drafters import train
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 from tiny import write_model
 
 from forerun import _core
@@ -15,6 +16,17 @@ from forerun.cli.main import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Each worker keeps to its share of the cores, since threads that spin would starve the other's."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        own = cores[int(worker.removeprefix("gw")) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+        os.sched_setaffinity(0, own)
+        os.environ["OMP_NUM_THREADS"] = str(len(own))
+        torch.set_num_threads(len(own))
+        threadpool_limits(len(own))
 
 
 @pytest.fixture(scope="session", autouse=True)

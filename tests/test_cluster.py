@@ -30,7 +30,7 @@ from forerun.cluster.connection import connect
 from forerun.cluster.spread import Spread
 with connect(Spread("local", 2), {OPTIONS}):
     import ray
-    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+    print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], file=sys.__stdout__, flush=True)
     sys.stdin.read()
 """
 

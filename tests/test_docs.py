@@ -1,16 +1,22 @@
 import inspect
+import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import typer
+from tiny import REAL_MODEL
 
 from forerun import Engine, Sampling
-from forerun.cli.main import run
+from forerun.cli.main import app, run
 from forerun.recipes.build import LENT
 from forerun.recipes.registry import PARTS, TERMS, VERIFIERS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 RECIPES = (ROOT / "docs/recipes.md").read_text()
 
 
@@ -24,6 +30,44 @@ def test_python_examples_run(code):
     names = {}
     exec(code.replace("1.7B", "135M"), names)
     assert names["engine"].generate("One, two,", Sampling(temperature=0, max_tokens=1)).text == " three"
+
+
+def commands(text):
+    lines = (line for block in re.findall("```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines())
+    return [shlex.split(found[1], comments=True) for line in lines if (found := re.search(r"\bforerun (.*)", line))]
+
+
+@pytest.mark.real_model
+def test_getting_started_runs(capsys):
+    printed = []
+    for arguments in commands((ROOT / "docs/getting-started.md").read_text()):
+        assert run([*arguments, "--model", REAL_MODEL, *["--no-passes"] * (arguments[0] == "bench")]) == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[1] == re.sub(r"\x1b\[\d*m", "", printed[2]) != printed[2]
+    assert Path("forerun-bench.html").exists()
+
+
+def test_every_command_has_the_options_that_the_docs_give_it():
+    group, found = typer.main.get_command(app), [own for page in PAGES for own in commands(page.read_text())]
+    for name, *arguments in found:
+        group.commands[name].make_context(name, arguments)
+    assert {name for name, *_ in found} == set(group.commands)
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            titles = re.findall("^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in titles)], page
+
+
+def test_a_shell_completes_commands_options_and_recipes():
+    def complete(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" ")), "_FORERUN_COMPLETE": "complete_bash"}
+        return subprocess.check_output([sys.executable, "-m", "forerun"], env=os.environ | words, text=True).split()
+
+    assert complete("forerun tr") == ["train"] and complete("forerun serve --rep") == ["--replicas"]
+    assert complete("forerun chat --speculate medu") == ["medusa"] == complete("forerun train medu")
 
 
 def test_the_recipe_file_loads(target, draft, tmp_path):

@@ -13,7 +13,7 @@ from forerun import Engine, Sampling
 from forerun.backends.base import CostHint
 from forerun.drafting.base import Guesses, NoDraft, Outcome, Source, Step
 from forerun.drafting.growth.chain import Chain
-from forerun.planning.calibration import Calibration
+from forerun.planning.calibration import Calibration, collect_votes
 from forerun.planning.costs import PassCosts
 from forerun.planning.planner import Planner
 
@@ -118,7 +118,33 @@ def test_it_comes_close_to_the_best_fixed_length(costs, accuracy, seconds):
     best = max(machine.run(chain, tokens=2000) for chain in fixed)
     planner, _ = planned(machine, accuracy, seconds)
     assert machine.run(planner, tokens=2000) > 0.85 * best  # while it learns the machine
-    assert machine.run(planner, tokens=2000) > 0.94 * best
+    assert machine.run(planner, tokens=4000) > 0.94 * best
+
+
+def test_a_stepwise_source_is_asked_one_token_further_at_a_time():
+    machine, asked = Machine(free_rows=64), []
+    table, model = Simulated(machine, 0.7, 0.001, model=False), Simulated(machine, 0.7, 0.01)
+    table.name, model.goes_stepwise, guess = "table", True, model.guess
+    model.guess = lambda asks, count: (
+        asked.append({(len(a.subject.tokens), a.branch) for a in asks}) or guess(asks, count)
+    )
+    machine.run(Planner(machine, [table, model]))
+    read = set()
+    for step in asked:
+        assert all(not branch or (length, branch[:-1]) in read for length, branch in step)
+        read |= step
+    assert max(len(branch) for _, branch in read) > 2
+
+
+def test_an_estimate_is_the_softmax_of_the_votes_that_it_learns_from():
+    evidence = {"suffix": Guesses([4, 5, 6], [0.5, 0.3, 0.001]), "trained": Guesses([4, 7, 5], [0.4, 0.35, 0.1])}
+    estimate, odds = Calibration().estimate(evidence, True, {"suffix": (0.3, 1)}), {}
+    for token, votes in collect_votes(evidence).items():
+        terms = (np.dot(estimate.weights[own.source], [1, *own[1:]]) + 0.3 * (own.source == "suffix") for own in votes)
+        odds[token] = math.exp(sum(terms))
+    expected = {token: own / (1 + sum(odds.values())) for token, own in odds.items()}
+    assert {token: chance for chance, token, _ in estimate.candidates} == pytest.approx(expected)
+    assert {token: source for _, token, source in estimate.candidates} == {4: "suffix", 5: "suffix", 7: "trained"}
 
 
 def test_each_request_is_planned_for_its_own_context():

@@ -145,3 +145,21 @@ def test_banning_everything_fails_that_request_alone(target):
     with pytest.raises(ForerunError, match="every token is banned"):
         engine.generate("x", Sampling(logit_bias=dict.fromkeys(range(258), -100)))
     assert len(list(neighbour)) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"temperature": 0}])
+def test_a_drafters_own_tokens_get_the_targets_noise(options, instruction_set):
+    rng, sampler = np.random.default_rng(0), Sampler(Sampling(seed=1, **options), [1, 2], 900, [0])
+    tokens, logits = rng.permutation(900)[:77].astype(np.uint32), rng.standard_normal(77).astype(np.float32)
+    whole = np.full(900, -np.inf, np.float32)
+    whole[tokens] = logits
+    assert sampler.scores_of(tokens, logits, (3,)).tolist() == sampler.scores(whole, (3,))[tokens].tolist()
+
+
+@pytest.mark.parametrize("count", [1, 8, 19, 400])
+def test_the_top_tokens_of_a_large_vocabulary_with_ties_and_bans(count, instruction_set):
+    rng = np.random.default_rng(count)
+    for banned in (0, 0.9, 0.999):
+        values = np.where(rng.random(5003) < banned, -np.inf, rng.standard_normal(5003).round(1)).astype(np.float32)
+        expected = np.argsort(-values, kind="stable")[: min(count, np.isfinite(values).sum())]
+        assert _core.top_k(values, count) == expected.tolist()

@@ -21,7 +21,7 @@ from forerun.cli.terminal import printable
 from forerun.cli.train import train
 from forerun.errors import ForerunError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown")
+app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode="markdown")
 for command in (generate, chat, batch, serve, bench, audit, methods, index, train):
     app.command()(with_option_groups(command))
 

@@ -23,8 +23,16 @@ if TYPE_CHECKING:
     from forerun.sampling.options import Sampling
 
 
-def _model(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Model")
+def _model(text: str, *names: str, among: str = "") -> Any:
+    return typer.Option(
+        *names, help=text, rich_help_panel="Model", autocompletion=(lambda: among.split()) if among else None
+    )
+
+
+def _recipe_names() -> list[str]:
+    from forerun.recipes.catalogue import NAMED
+
+    return list(NAMED)
 
 
 def _sampling(text: str, *names: str) -> Any:
@@ -35,7 +43,9 @@ def _ray(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Many machines", show_default=False)
 
 
-Speculate = Annotated[str, typer.Option(help="auto, off, a recipe's name or a TOML file.")]
+Speculate = Annotated[
+    str, typer.Option(help="auto, off, a recipe's name or a TOML file.", autocompletion=_recipe_names)
+]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 ShowDrafts = Annotated[bool, typer.Option("--show-drafts", help="Colour the tokens that were guessed.")]
@@ -48,9 +58,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 class ModelOptions:
     model: Annotated[str, _model("A Hugging Face hub name, a folder or a GGUF file.", "--model", "-m")] = DEFAULT_MODEL
     draft: Annotated[str | None, _model("A smaller model, a trained drafter or an index.")] = None
-    weights: Annotated[str, _model("auto (as stored), f32, f16, bf16, q8 or q4.")] = "auto"
-    backend: Annotated[str, _model("auto, native, torch, or under torchrun tensor-parallel.")] = "auto"
-    device: Annotated[str, _model("auto, cpu, cuda or mps.")] = "auto"
+    weights: Annotated[str, _model("auto (as stored), f32, f16, bf16, q8 or q4.", among="auto f32 f16 bf16 q8 q4")] = (
+        "auto"
+    )
+    backend: Annotated[
+        str,
+        _model("auto, native, torch, or under torchrun tensor-parallel.", among="auto native torch tensor-parallel"),
+    ] = "auto"
+    device: Annotated[str, _model("auto, cpu, cuda or mps.", among="auto cpu cuda mps")] = "auto"
     threads: Annotated[int | None, _model("By default, one for each core.")] = None
     context: Annotated[int | None, _model("The most tokens of a prompt and its answer.")] = None
     memory: Annotated[str | None, _model("The budget for caches and drafts, such as 2GB.")] = None

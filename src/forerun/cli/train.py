@@ -24,6 +24,12 @@ _OBJECTIVES = (
 )
 
 
+def _architectures() -> list[str]:
+    from forerun.training.plan import ARCHITECTURES
+
+    return list(ARCHITECTURES)
+
+
 def _detail(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Details", show_default=False)
 
@@ -47,7 +53,7 @@ class Details:
 
 
 def train(
-    architecture: Annotated[str, typer.Argument(help=_ARCHITECTURES)],
+    architecture: Annotated[str, typer.Argument(help=_ARCHITECTURES, autocompletion=_architectures)],
     out: Annotated[Path, typer.Option(help="The folder to write. Use it as --draft.")],
     model: ModelOptions,
     details: Details,

@@ -118,6 +118,9 @@ class Source(Part, ABC):
     option_value = 1.2
     """A node of such a source is worth this many times its own chance, since it has siblings and can be built on."""
 
+    goes_stepwise = False
+    """Such a source takes a step for each token of a branch, where a language model reads the branch in one."""
+
     auditions = True
     """Such a source can be tried on an excerpt that the target has not read."""
 

@@ -8,5 +8,9 @@ class Wrapper(Source):
 
     def __init__(self, source: Source) -> None:
         self.name, self.cost_hint, self.hope = source.name, source.cost_hint, source.hope
-        self.option_value, self.auditions = source.option_value, source.auditions
+        self.option_value, self.auditions, self.goes_stepwise = (
+            source.option_value,
+            source.auditions,
+            source.goes_stepwise,
+        )
         self.samples, self.reuses_draws = source.samples, source.reuses_draws

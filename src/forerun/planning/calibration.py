@@ -1,7 +1,7 @@
 """Turns the sources' own confidences into chances of acceptance."""
 
-import math
 from collections.abc import Mapping
+from math import exp, log
 from typing import NamedTuple
 
 from forerun.drafting.base import Guesses
@@ -29,7 +29,7 @@ class Vote(NamedTuple):
 
 class Estimate(NamedTuple):
     candidates: list[tuple[float, int, str]]  # chance, token and the source that was surest of it; best first
-    votes: dict[int, list[Vote]]
+    evidence: Evidence
     weights: dict[str, list[float]]
 
 
@@ -55,27 +55,32 @@ class Calibration:
         key = greedy, tuple(sorted(evidence))
         if (weights := self._weights.get(key)) is None:
             weights = self._weights[key] = prior_weights(*key)
-        votes = collect_votes(evidence)
-        odds = {}
-        for token, own in votes.items():
-            score = 0.0
-            for source, log_chance, log_doubt, agreed in own:
-                base, chance_weight, doubt_weight, agreement = weights[source]
-                score += base + trust.get(source, (0,))[0] + chance_weight * log_chance + doubt_weight * log_doubt
-                score += agreement * agreed
-            odds[token] = math.exp(min(score, 30))
-        total = 1 + sum(odds.values())
-        surest = {
-            token: own[0] if len(own) == 1 else max(own, key=lambda v: v.log_chance) for token, own in votes.items()
-        }
-        candidates = sorted(((odds[token] / total, token, surest[token].source) for token in odds), reverse=True)
-        return Estimate(candidates, votes, weights)
+        # The sum of each token's votes, without making them: few of the nodes that are estimated are learned from.
+        scores: dict[int, float] = {}
+        surest: dict[int, tuple[float, str]] = {}
+        firsts = [guesses.tokens[0] for guesses in evidence.values()]
+        for source, (tokens, chances, _) in evidence.items():
+            base, chance_weight, doubt_weight, agreement = weights[source]
+            base += trust.get(source, (0,))[0]
+            constant = base + agreement * (firsts.count(tokens[0]) > 1)
+            for token, chance in zip(tokens, chances, strict=True):
+                if chance < _FAINTEST:
+                    break
+                score = constant + chance_weight * log(chance) + doubt_weight * log(1.01 - min(1, chance))
+                if (known := surest.get(token)) is None or chance > known[0]:
+                    surest[token] = chance, source
+                scores[token], constant = score + scores[token] if known else score, base
+        odds = [exp(min(score, 30)) for score in scores.values()]
+        total = 1 + sum(odds)
+        candidates = [(own / total, token, surest[token][1]) for own, token in zip(odds, scores, strict=True)]
+        return Estimate(sorted(candidates, reverse=True), dict(evidence), weights)
 
     def learn(self, estimate: Estimate, said: int, trust: Trust) -> None:
         errors, shares = dict.fromkeys(estimate.weights, 0.0), dict.fromkeys(estimate.weights, 0.0)
+        votes = collect_votes(estimate.evidence)
         for chance, token, _ in estimate.candidates:
             error = (token == said) - chance
-            for source, log_chance, log_doubt, agreed in estimate.votes[token]:
+            for source, log_chance, log_doubt, agreed in votes[token]:
                 errors[source] += error
                 shares[source] += chance
                 weights, step = estimate.weights[source], _SLOW_RATE * error
@@ -97,6 +102,6 @@ def collect_votes(evidence: Evidence) -> dict[int, list[Vote]]:
         for token, chance in zip(tokens, chances, strict=True):
             if chance < _FAINTEST:
                 break
-            votes.setdefault(token, []).append(Vote(source, math.log(chance), math.log(1.01 - min(1, chance)), agreed))
+            votes.setdefault(token, []).append(Vote(source, log(chance), log(1.01 - min(1, chance)), agreed))
             agreed = False
     return votes

@@ -93,12 +93,19 @@ def _worth_asking(account: Account, search: Search, ready: list[bool], context: 
             continue
         if (spot := search.spot(pick)).forced or account in spot.asked:
             continue
+        if account.source.goes_stepwise and pick.branch and not _has_read_parent(account, search, pick):
+            continue
         worth = account.source.option_value * pick.chance * account.rescue_rate
         if len(picks) == len(own_prices) or worth - row_price / 2 <= search.rate * own_prices[len(picks)]:
             break
         picks.append(pick)
         gain += max(0, worth - row_price) * spot.uncovered
     return picks, gain
+
+
+def _has_read_parent(account: Account, search: Search, pick: Pick) -> bool:
+    parent = search.notes[pick.sequence].spots[pick.branch[:-1]]
+    return parent.forced or account in parent.asked
 
 
 def _catching_up_pays(

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from forerun import _core
 from forerun.backends.base import Cache, CostHint, Rows, Shapes
+from forerun.backends.pages import PagedCaches
 from forerun.backends.prefixes import common_prefix
 from forerun.errors import EngineError
 from forerun.models.inputs import Attachment
@@ -32,40 +32,27 @@ class _Line:
     rope_deltas: Any = None  # Qwen's vision models keep this on the module, where another request would change it
 
 
-class OwnCacheBackend:
+class OwnCacheBackend(PagedCaches):
     """Pages only count against the budget, and nothing is shared. A tree costs a pass for each of its leaves.
 
     With `shapes` "roots" the state cannot be cut back, so going back means reading the whole text again.
     """
 
-    cached_pages = 0
-
     def __init__(self, network: Any, model: Model, cost_hint: CostHint, pages: int, shapes: Shapes) -> None:
+        super().__init__(pages, _core.PAGE_SLOTS, 0)
         self.vocab_size, self.context, self.cost_hint = model.vocab_size, model.context, cost_hint
-        self.total_pages, self.page_slots, self.shapes = pages, _core.PAGE_SLOTS, shapes
-        self._network, self._model, self._numbers = network, model, count()
+        self._network, self._model, self.shapes = network, model, shapes
         parameters = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
         self._trims_logits = "logits_to_keep" in parameters
         self._lines: WeakKeyDictionary[Cache, _Line] = WeakKeyDictionary()
 
-    @property
-    def free_pages(self) -> int:
-        return self.total_pages - sum(len(cache.pages) for cache in self._lines)
+    def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
+        self._lines[cache := super().open(())] = _Line(attachment)
+        return cache
 
     def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
         return 0
-
-    def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
-        self._lines[cache := Cache()] = _Line(attachment)
-        return cache
-
-    def has_room(self, cache: Cache, rows: int) -> bool:
-        missing = -(-(len(cache.tokens) + len(cache.pending_tokens) + rows) // self.page_slots) - len(cache.pages)
-        if missing > self.free_pages:
-            return False
-        cache.pages += islice(self._numbers, max(0, missing))
-        return True
 
     def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
         if not all(self.has_room(item.cache, len(item.tokens)) for item in work):
@@ -76,16 +63,11 @@ class OwnCacheBackend:
             item.cache.pending_tokens, item.cache.pending_parents = tree
         return results
 
-    def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
-        kept = len(cache.pending_path(tokens))
-        cache.pending_tokens, cache.pending_parents = [], []
-        cache.tokens += tokens[:kept]
-        del cache.pages[-(-len(cache.tokens) // self.page_slots) :]
-
     def close(self, cache: Cache) -> None:
+        self._open.pop(cache, None)
         self._lines.pop(cache, None)
 
-    def forget(self) -> None:
+    def _share_full_pages(self, cache: Cache) -> None:
         pass
 
     def _run_tree(self, item: Rows, tokens: list[int], parents: list[int]) -> Floats:

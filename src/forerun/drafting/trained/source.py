@@ -38,6 +38,7 @@ class Trained(Source):
         self.name += f" {PurePath(model).name}" if model else ""
         self.samples, self.needs_states = sample, self._network.taps
         self._window = self._drafter.window if self._network.attention else 1
+        self.goes_stepwise = self._network.block == 1
         self._carries = bool(self._network.attention and self._network.shift)
         self._vocabulary = self._drafter.vocabulary.astype(np.uint32)
         self._readings: dict[Subject, Reading] = {}
