@@ -1,5 +1,6 @@
 """Replicas, batches and training's answers, on real Ray clusters on loopback."""
 
+import asyncio
 import json
 import os
 import signal
@@ -8,7 +9,9 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from pathlib import Path
+from unittest import mock
 
 import openai
 import psutil
@@ -18,7 +21,9 @@ from serving import serving
 
 from forerun.api.call import Caller
 from forerun.api.errors import ApiError
-from forerun.cluster.connection import _share
+from forerun.cluster.shares import share
+from forerun.cluster.spread import Spread
+from forerun.errors import ForerunError
 from forerun.server.host import Ticket
 from forerun.server.prefixes import prefix_of
 from forerun.server.resuming import Sent
@@ -116,7 +121,7 @@ class TestServing:
             chunks = [next(stream) for _ in range(10)]
             server.wait_until("forerun_requests_running", 3)
             old = named(server.process, "ServeReplica")
-            for replica in old:
+            for replica in (*old, *named(server.process, "PrefixTreeActor")):
                 replica.kill()
             chunks += stream
         texts = ["".join(c.choices[0].text for c in chunks if c.choices[0].index == index) for index in (0, 1)]
@@ -158,7 +163,19 @@ class TestData:
         rows = [{"id": n, "prompt": f"Row {n}", "temperature": n % 2, "other": [n, "x"][n % 2]} for n in range(1500)]
         Path("in.jsonl").write_text("\n".join(map(json.dumps, [*rows, {"prompt": "x", "top_p": 7}])))
         arguments = ("in.jsonl", "--seed", 1, "--max-tokens", 40)
-        job = cluster[1]("batch", "--model", target, *arguments, "--out", "many", "--json")
+        job = cluster[1](
+            "batch",
+            "--model",
+            target,
+            *arguments,
+            "--out",
+            "many",
+            "--json",
+            "--draft",
+            target,
+            "--speculate",
+            "suffix",
+        )
         wait_for(lambda: Path("many").exists() and Path("many").stat().st_size)
         wait_for(lambda: named(cluster[0], "_Worker)).submit"))[0].kill()
         assert len(Path("many").read_bytes().splitlines()) < len(rows)
@@ -168,6 +185,7 @@ class TestData:
             and "line 1501" in errors
             and "Traceback" not in errors
         )
+        assert errors.count("takes no such draft") == 1
         forerun("batch", *arguments, "--out", "one", status=1)
         assert Path("many").read_bytes() == Path("one").read_bytes()
 
@@ -177,6 +195,14 @@ class TestData:
         job = cluster[1]("batch", "in.txt", "--model", target, "--out", "out", "--overwrite", "--speculate", "eagle3")
         (line,) = job.communicate(timeout=120)[1].splitlines()
         assert (job.returncode, Path("out").read_text()) == (2, "dear") and "make one with forerun train" in line
+
+    def test_a_killed_server_gives_the_cluster_back(self, cluster, target):
+        with cluster[1]("serve", "--model", target, "--port", 0, "--speculate", "lenience", "--draft", target) as job:
+            printed = list(takewhile(lambda line: "Serving" not in line, job.stderr))
+            assert len(named(cluster[0], "ServeReplica")) == 2, printed
+            job.kill()
+        assert sum("is lossy" in line for line in printed) == 1
+        wait_for(lambda: not named(cluster[0], "ServeReplica"))
 
     def test_training_learns_from_the_same_answers(self, cluster, deep, trained):
         prompts = write_prompts(Path("p.txt"))
@@ -206,14 +232,24 @@ def test_mistakes_show_before_a_cluster_starts(forerun, target, tmp_path):
         (None, {}, (2, 8, 0, 25)),
         (3, {}, (3, 8, 0, 25)),
         (4, {}, (4, 5, 0, 16)),
+        (2, {"threads": 1}, (2, 1, 0, 25)),
+        (None, {"device": "cuda", "threads": 8}, (2, 8, 1, None)),
         (2, {"threads": 16, "memory": "1GB"}, (2, 16, 0, "1GB")),
         (None, {"device": "cuda"}, (4, 4, 1, None)),
     ],
 )
 def test_replicas_share_the_cores_and_the_memory(asked, options, expected):
     nodes = [{"CPU": 16, "GPU": 4, "memory": 100}, {"CPU": 8, "memory": 100}, {"memory": 10}]
-    replicas, resources, own = _share(asked, OPTIONS | options, nodes)
+    replicas, resources, own = share(Spread("auto", asked), OPTIONS | options, nodes)
     assert (replicas, own["threads"], resources["num_gpus"], own["memory"]) == expected
+
+
+def test_replicas_that_can_never_start_are_refused():
+    with pytest.raises(ForerunError, match="GPUs for 0 of 1"):
+        share(Spread("local"), OPTIONS | {"device": "cuda"}, [{"CPU": 2, "memory": 9}])
+    with pytest.raises(ForerunError, match="if it can grow give --threads"):
+        share(Spread("auto", 4), OPTIONS, [{"memory": 9}])
+    assert share(Spread("auto", 4), OPTIONS | {"threads": 8}, [{"memory": 9}]).room_in({"CPU": 17}) == 2
 
 
 def test_a_router_sees_common_prefixes_of_one_owner_and_no_text():
@@ -237,3 +273,23 @@ def test_a_stream_resumes_in_any_interleaving_and_never_with_other_text():
     sent.start_again()
     with pytest.raises(ApiError, match="different text"):
         sent.fresh(events((0, "a"), (0, "x")))
+
+
+def test_a_call_does_not_wait_for_ever_for_a_replica(monkeypatch):
+    from forerun.server import remote
+
+    async def never():
+        await asyncio.Event().wait()
+        yield
+
+    async def call():
+        host = remote.RemoteHost(mock.Mock(), 1)
+        monkeypatch.setattr(host, "is_alive", mock.AsyncMock(return_value=False))
+        monkeypatch.setattr(host, "_ask_all", mock.AsyncMock(return_value=[]))
+        await host.start()
+        await host._first_of(never())
+
+    monkeypatch.setattr(remote, "_ASKING_SECONDS", 0.01)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.05)
+    with pytest.raises(ApiError, match="no replica is running"):
+        asyncio.run(call())

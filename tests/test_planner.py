@@ -25,9 +25,9 @@ def truth(position):
 class Machine:
     """A plain pass takes about one second."""
 
-    def __init__(self, free_rows=1, row=0.05, pair=0.0, path=None):
+    def __init__(self, free_rows=1, row=0.05, pair=0.0, path=None, seed=0):
         self.free_rows, self.row, self.pair, self.path = free_rows, row, pair, path
-        self.now, self.load, self.rng = 0.0, 1.0, random.Random(0)
+        self.now, self.load, self.rng = 0.0, 1.0, random.Random(seed)
         self.rows = []
 
     def clock(self):
@@ -116,9 +116,13 @@ def test_it_comes_close_to_the_best_fixed_length(costs, accuracy, seconds):
     machine = Machine(**costs)
     fixed = (Chain([Simulated(machine, accuracy, seconds)], length) for length in (1, 2, 3, 4, 5, 7, 10, 16, 32))
     best = max(machine.run(chain, tokens=2000) for chain in fixed)
-    planner, _ = planned(machine, accuracy, seconds)
-    assert machine.run(planner, tokens=2000) > 0.85 * best  # while it learns the machine
-    assert machine.run(planner, tokens=4000) > 0.94 * best
+    speed_ups = []
+    for seed in range(3):  # one run's noise is 2%
+        machine = Machine(**costs, seed=seed)
+        planner, _ = planned(machine, accuracy, seconds)
+        speed_ups.append([machine.run(planner, tokens=2000) for _ in range(2)])
+    learning, settled = np.mean(speed_ups, axis=0)
+    assert learning > 0.85 * best and settled > 0.94 * best
 
 
 def test_a_stepwise_source_is_asked_one_token_further_at_a_time():

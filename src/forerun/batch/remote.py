@@ -7,8 +7,8 @@ from itertools import chain
 from forerun.api.call import Json
 from forerun.batch.calls import Asker
 from forerun.batch.runner import answer_rows
-from forerun.cluster.connection import Cluster
 from forerun.cluster.mapping import map_tasks, pieces
+from forerun.cluster.shares import Cluster
 from forerun.prompts.rows import Row
 
 # A task's passes thin out as its last rows finish, and a kill loses the tasks that are running.

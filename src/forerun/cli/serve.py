@@ -57,9 +57,11 @@ def serve(
         open_host = partial(_open_host, recipe, names, max_queue, learn, learn_across_keys)
         if spread:
             cluster = stack.enter_context(connect(spread, asdict(model)))
-            from forerun.server.replicas import deploy
+            from forerun.server.deployment import deploy
+            from forerun.server.remote import RemoteHost
 
-            runner: Host = stack.enter_context(deploy(cluster, partial(open_host, cluster.options), max_queue))
+            handle = stack.enter_context(deploy(cluster, partial(open_host, cluster.options), max_queue))
+            runner: Host = RemoteHost(handle, max_queue)
             note(f"Replicas: {cluster.replicas}, with {cluster.options['threads']} threads each.")
         else:
             runner = open_host(asdict(model))

@@ -1,4 +1,4 @@
-"""Joins a cluster or starts one, and shares its resources among the replicas."""
+"""Joins a cluster, or starts one."""
 
 import logging
 import os
@@ -10,9 +10,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
+from forerun.cluster.shares import Cluster, share
 from forerun.cluster.spread import LOCAL, Spread
 from forerun.errors import ForerunError, check_integer, first_line
 from forerun.machine import default_threads
@@ -24,19 +25,15 @@ _CONNECT_SECONDS = 5
 log = logging.getLogger("forerun")
 
 
-class Cluster(NamedTuple):
-    replicas: int
-    resources: dict[str, int]  # of each replica, by Ray's names
-    options: dict[str, Any]  # for each replica's engine
-
-
 @contextmanager
 def connect(spread: Spread, options: Mapping[str, Any]) -> Iterator[Cluster]:
     """`options` are those of an engine. Results must be printed afterwards."""
     if (threads := options["threads"]) is not None:
         check_integer("threads", threads, 1, 1024)
-    if options["device"].startswith("cuda:") or options["backend"] == "tensor-parallel":
-        raise ForerunError("Ray gives each replica one device of its own choice: say --device cuda, and no --backend")
+    if options["device"].startswith("cuda:"):
+        raise ForerunError("Ray chooses each replica's GPU: say --device cuda")
+    if options["backend"] == "tensor-parallel":
+        raise ForerunError("a replica holds the whole model: leave out --backend or --ray")
     is_local = spread.address == LOCAL
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or Ray Data's own actors cause a false alarm
@@ -53,8 +50,11 @@ def connect(spread: Spread, options: Mapping[str, Any]) -> Iterator[Cluster]:
             else:
                 _join(spread.address, quiet)
         signal.signal(signal.SIGTERM, usual if callable(usual) else _exit)
+        cluster = share(spread, options, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        if not is_local and (room := cluster.room_in(ray.available_resources())) < cluster.replicas:
+            log.warning("The cluster has free room for %d of %d replicas, and the rest wait", room, cluster.replicas)
         with redirect_stdout(sys.stderr):  # where Ray reports a worker's death
-            yield _share(spread.replicas, options, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+            yield cluster
     finally:
         ray.shutdown()
         signal.signal(signal.SIGTERM, usual)
@@ -102,30 +102,6 @@ def _silence() -> Iterator[None]:
         for stream, copy in usual.items():
             os.dup2(copy, stream)
             os.close(copy)
-
-
-def _share(asked: int | None, options: Mapping[str, Any], nodes: list[dict[str, float]]) -> Cluster:
-    """By default there is one for each GPU or each node, and they take all the cores that they can."""
-    gpus = int(options["device"] == "cuda")
-    nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
-
-    def room(threads: int) -> list[int]:
-        return [int(min(node["CPU"] // threads, node["GPU"] if gpus else node["CPU"])) for node in nodes]
-
-    replicas = asked or max(1, sum(room(1)) if gpus else len(nodes))
-    widest = int(max((node["CPU"] for node in nodes), default=1))
-    threads = options["threads"] or next((n for n in range(widest, 0, -1) if sum(room(n)) >= replicas), 1)
-    if (places := sum(room(threads))) < replicas:
-        log.warning("The cluster has room for %d of %d replicas, so this waits until it grows", places, replicas)
-    own = {**options, "threads": threads, "model": _absolute(options["model"]), "draft": _absolute(options["draft"])}
-    shared = [node["memory"] // count for node, count in zip(nodes, room(threads), strict=True) if count > 1]
-    if shared and replicas > 1 and not gpus and options["memory"] is None:  # or each would count on the same memory
-        own["memory"] = int(min(shared)) // 2
-    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own)
-
-
-def _absolute(name: Any) -> Any:
-    return str(path.resolve()) if name and (path := Path(name).expanduser()).exists() else name
 
 
 def _exit(number: int, _: object) -> None:

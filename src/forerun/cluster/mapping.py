@@ -8,7 +8,9 @@ import ray
 import ray.data
 from ray import cloudpickle
 
-from forerun.cluster.connection import Cluster, users_error
+from forerun.cluster.connection import users_error
+from forerun.cluster.notices import Inbox, Outbox
+from forerun.cluster.shares import Cluster
 from forerun.errors import ForerunError
 
 Task = TypeVar("Task")
@@ -34,9 +36,11 @@ def map_tasks(
     rows = ray.data.from_items([{"data": cloudpickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     pool = ray.data.ActorPoolStrategy(size=min(cluster.replicas, len(tasks)), max_tasks_in_flight_per_actor=1)
     results = rows.map(_Worker, fn_constructor_args=[start], compute=pool, **cluster.resources)
+    inbox = Inbox()
     try:
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for result in map(cloudpickle.loads, batch["data"]):
+            for result, notices in map(cloudpickle.loads, batch["data"]):
+                inbox.show(notices)
                 if isinstance(result, ForerunError):
                     raise result
                 yield result
@@ -48,13 +52,13 @@ class _Worker:
     """A user's mistake comes back as a result, or Ray would print a traceback and try again."""
 
     def __init__(self, start: Callable[[], Callable[[Any], Any]]) -> None:
+        self._outbox = Outbox()
         self._work = _attempt(start)
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
         failed = isinstance(self._work, ForerunError)
-        return {
-            "data": cloudpickle.dumps(self._work if failed else _attempt(self._work, cloudpickle.loads(row["data"])))
-        }
+        result = self._work if failed else _attempt(self._work, cloudpickle.loads(row["data"]))
+        return {"data": cloudpickle.dumps((result, self._outbox.take()))}
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from forerun.backends.choice import TENSOR_PARALLEL
 from forerun.drafting.base import Subject
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.trained.personal import Personal
@@ -61,6 +62,8 @@ class Learner:
         self._bytes = 0
         self._weights: OrderedDict[str, tuple[LoadedModels, tempfile.TemporaryDirectory[str]]] = OrderedDict()
         self._round: Iterator[None] | None = None
+        if models.loader.name == TENSOR_PARALLEL:
+            raise ForerunError("a split model cannot learn while serving: leave out --learn")
         if models.given.head:
             raise ForerunError("a decision head would not follow a drafter that learns: give the drafter itself")
         if trained := models.given.trained:

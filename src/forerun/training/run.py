@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.bench.arithmetic import arithmetic_questions
 from forerun.bench.report import Report
-from forerun.cluster.connection import Cluster
+from forerun.cluster.shares import Cluster
 from forerun.models.drafters.decision import KINDS as DECISIONS
 from forerun.recipes.catalogue import NAMED
 from forerun.recipes.named.method import GIVEN, chain, part

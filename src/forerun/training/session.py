@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from forerun.backends.choice import TENSOR_PARALLEL
-from forerun.cluster.connection import Cluster
+from forerun.cluster.shares import Cluster
 from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
 from forerun.files import read_bytes

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from forerun.errors import EngineError, ForerunError
+from forerun.errors import ForerunError
 
 Order = tuple[Any, ...]
 """A name, and its arguments."""
@@ -40,8 +40,8 @@ class Ranks:
     @contextmanager
     def together(self, *order: Any) -> Iterator[None]:
         """The others do this while the leader does. If it stops midway, they are left waiting at another place."""
-        if not self._in_step:
-            raise EngineError("the processes fell out of step after a failure: start them again")
+        if not self._in_step:  # nothing can run again, and an error would leave a server looking healthy
+            raise SystemExit("forerun: the processes fell out of step after a failure: start them again")
         if self.leads:
             self._in_step = False
             distributed.broadcast_object_list([order], 0, self._group)

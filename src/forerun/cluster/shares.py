@@ -1,0 +1,49 @@
+"""How many replicas there are, and what each gets of a cluster."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forerun.cluster.spread import LOCAL, Spread
+from forerun.errors import ForerunError
+
+
+class Cluster(NamedTuple):
+    replicas: int
+    resources: dict[str, int]  # of each replica, by Ray's names
+    options: dict[str, Any]  # for each replica's engine
+
+    def room_in(self, free: Mapping[str, float]) -> int:
+        cores = free.get("CPU", 0) // self.resources["num_cpus"]
+        return int(min(cores, free.get("GPU", 0)) if self.resources["num_gpus"] else cores)
+
+
+def share(spread: Spread, options: Mapping[str, Any], nodes: Sequence[Mapping[str, float]]) -> Cluster:
+    """By default there are as many as there are GPUs or nodes, and they take all the cores that they can."""
+    gpus, least = int(options["device"] == "cuda"), options["threads"] or 1
+    nodes = [node for node in nodes if node.get("CPU", 0) >= least and node.get("GPU", 0) >= gpus]
+
+    def room(threads: int) -> list[int]:
+        return [int(min(node["CPU"] // threads, node["GPU"] if gpus else node["CPU"])) for node in nodes]
+
+    replicas = spread.replicas or max(1, sum(room(least)) if gpus else len(nodes))
+    if (places := sum(room(least))) < replicas and spread.address == LOCAL:
+        raise ForerunError(f"this machine has GPUs for {places} of {replicas} replicas: ask for fewer, or for the cpu")
+    if places < replicas and not options["threads"]:
+        raise ForerunError(
+            f"the cluster has room for {places} of {replicas} replicas: ask for fewer, or if it can grow give --threads"
+        )
+    widest = int(max((node["CPU"] for node in nodes), default=1))
+    threads = options["threads"] or next(n for n in range(widest, 0, -1) if sum(room(n)) >= replicas)
+    own = {**options, "threads": threads, "model": _absolute(options["model"]), "draft": _absolute(options["draft"])}
+    counts = (min(count, replicas) for count in room(threads))
+    shared = [node["memory"] // count for node, count in zip(nodes, counts, strict=True) if count > 1]
+    if shared and not gpus and options["memory"] is None:  # or each would count on the same memory
+        own["memory"] = int(min(shared)) // 2
+    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own)
+
+
+def _absolute(name: Any) -> Any:
+    """Links stay: the parts of a GGUF set are found by their names, and another node's links may differ."""
+    return os.path.abspath(path) if name and (path := Path(name).expanduser()).exists() else name  # noqa: PTH100
