@@ -7,8 +7,9 @@ import argparse
 import json
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from html import escape
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -63,6 +64,24 @@ def run_openvino(pipeline: Any, draft_tokens: int, prompt: str, max_tokens: int)
     return Timed(result.texts[0], rate, first)
 
 
+def chart(title: str, rates: Mapping[str, float]) -> str:
+    """A bar for each, in an SVG that reads on a light or a dark page."""
+    left, scale, shapes = (
+        290,
+        380 / max(rates.values()),
+        [f'<text x="0" y="16" font-weight="600">{escape(title)}</text>'],
+    )
+    for place, (name, rate) in enumerate(sorted(rates.items(), key=lambda item: -item[1])):
+        top, fill = 32 + 28 * place, "#0072b2" if name.startswith("Forerun") else "#999"
+        shapes += [
+            f'<text x="{left - 8}" y="{top + 15}" text-anchor="end">{escape(name)}</text>',
+            f'<rect x="{left}" y="{top}" width="{rate * scale:.0f}" height="20" fill="{fill}"/>',
+            f'<text x="{left + rate * scale + 6:.0f}" y="{top + 15}">{rate:.1f}</text>',
+        ]
+    size, style = f'viewBox="0 0 720 {32 + 28 * len(rates)}" width="720"', 'style="font:14px sans-serif" fill="#777"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{"".join(shapes)}</svg>\n'
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -73,6 +92,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--server", action="append", default=[], metavar="NAME=URL", help="speaks the OpenAI API")
     parser.add_argument("--openvino", nargs=3, metavar=("TARGET", "DRAFT", "LENGTHS"), help="two folders, and as 2,4")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
 
     models = LoadedModels(options.model, weights=options.weights)
@@ -95,11 +115,13 @@ def main() -> None:
         for name, run in runners.items():
             laps[name].append(run(question.text, options.max_tokens))
             print(f"{question.id} {name}: {laps[name][-1].rate:.2f} tokens/s", flush=True)
+    rates = {name: geometric_mean(lap.rate for lap in own) for name, own in laps.items()}
     for name, own in laps.items():
         print(
-            f"{name}: {geometric_mean(lap.rate for lap in own):.2f} tokens/s, "
-            f"first token in {fmean(lap.first_token_seconds for lap in own):.2f} s"
+            f"{name}: {rates[name]:.2f} tokens/s, first token in {fmean(lap.first_token_seconds for lap in own):.2f} s"
         )
+    if options.chart:
+        options.chart.write_text(chart(f"Tokens a second, {options.model}", rates))
 
 
 if __name__ == "__main__":
