@@ -4,13 +4,14 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import typer
 from tiny import REAL_MODEL
 
-from forerun import Engine, Sampling
+from forerun import Engine, Sampling, parts
 from forerun.cli.main import app, run
 from forerun.recipes.build import LENT
 from forerun.recipes.registry import PARTS, TERMS, VERIFIERS
@@ -52,6 +53,18 @@ def test_every_command_has_the_options_that_the_docs_give_it():
     for name, *arguments in found:
         group.commands[name].make_context(name, arguments)
     assert {name for name, *_ in found} == set(group.commands)
+
+
+def test_the_docs_teach_every_exported_name():
+    for module, page in ((sys.modules["forerun"], "reference.md"), (parts, "extending.md")):
+        taught = re.findall(r"`(\w+)", (ROOT / "docs" / page).read_text())
+        assert set(module.__all__) <= set(taught)
+
+
+def test_the_drawn_layers_are_those_that_are_checked():
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    (drawing,) = blocks("mermaid")
+    assert re.findall(r'\["(.*?)"\]', drawing) == layers[1:]
 
 
 def test_every_link_leads_somewhere():

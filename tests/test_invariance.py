@@ -129,7 +129,7 @@ def test_random_trees_in_batches_give_plain_output(target, weights, requests, th
 @settings(max_examples=8)
 @given(st.lists(st.tuples(texts, samplings), min_size=1, max_size=3), st.sampled_from(FORMATS))
 def test_every_keyed_recipe_gives_plain_output(target, draft, index, recipe, requests, weights):
-    engine = Engine(target, recipe, index if recipe in ("rest", "aded", "hierarchy") else draft, weights)
+    engine = Engine(target, recipe, index if recipe in ("rest", "aded", "hierarchy") else draft, weights=weights)
     expected = [result(plain(target, weights, *request)) for request in requests]
     for _ in range(2):  # the second time, caches and whatever the drafters have learned are warm
         assert list(map(result, engine.generate_batch(*zip(*requests, strict=True)))) == expected

@@ -113,7 +113,7 @@ def test_nulls_defaults_and_harmless_fields_change_nothing(server):
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"999": 1}}, "logit_bias"),
         ({"logit_bias": {str(token): -100 for token in range(258)}}, "every token is banned"),
-        ({"speculate": "lookup"}, "speculate"),
+        ({"speculate": "auto"}, "speculate"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages is required"),
         ({"messages": ["Hello"]}, r"messages\[0\]"),

@@ -21,8 +21,8 @@ from forerun.cli.main import run
 from forerun.drafting.base import NoDraft
 from forerun.engine.decoder import Decoder
 from forerun.engine.loaded import LoadedModels
+from forerun.models.bfloat16 import widened
 from forerun.recipes.named.method import GIVEN, chain, part
-from forerun.stored import widened
 from forerun.training import examples, judging, trainer
 from forerun.training.answers import Answerer, Prompts
 from forerun.training.plan import NETWORKS, Plan
@@ -41,7 +41,9 @@ def recorded(models, drafter, verifier, taps=(), window=512):
     kept, prompts = [], Prompts(Plan(architecture="eagle", out=Path(), prompts=write_prompts(Path("p.txt"))))
     recorder = Recorder(drafter, taps, window, 30, lambda subject, example: kept.append(example))
     sampling = Sampling(seed=0, min_tokens=30, max_tokens=30)
-    Answerer(prompts, lambda _: sampling, None).answer(Decoder(models, "", recorder, verifier), range(6), lambda: False)
+    Answerer(prompts, lambda _: sampling, None).answer(
+        Decoder(models, "", recorder, verifier), range(6), lambda _: False
+    )
     return kept
 
 
@@ -240,6 +242,7 @@ def test_two_processes_match_one(deep):
         (["eagle4"], "did you mean"),
         (["eagle3", "--objective", "hass"], "is for eagle"),
         (["eagle3", "--objective", "tv,js"], "one divergence"),
+        (["hydra", "--objective", "griffin", "--depth", "1"], "raise --depth"),
         (["eagle3", "--minutes", "0"], "--minutes"),
         (["eagle3", "--width", "64"], "--width is for standalone"),
         (["eagle3", "--prompts", "one.txt"], "has one prompt"),

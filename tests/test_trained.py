@@ -60,6 +60,16 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
     assert_logits_match(seen, lambda root, depth: rounds[depth].logits[root - len(PROMPT)])
 
 
+@pytest.mark.parametrize("detach", [False, True])
+def test_hass_passes_no_gradient_back_through_a_guessed_state(deep, trained, detach):
+    models, text = LoadedModels(deep, draft=trained("eagle")), PROMPT + PROMPT[:9]
+    assert models.target
+    student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
+    first, second = student.unroll(batch_of(text, states_by_transformers(deep, text)[-1]), 2, detach)
+    (gradient,) = torch.autograd.grad(second.logits.sum(), first.state, materialize_grads=True)
+    assert bool(gradient.any()) != detach
+
+
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_the_text_is_plain_decodings_in_batches_and_under_auto(deep, trained, kind):
     expected = list(map(result, Engine(deep, "off").generate_batch(PROMPTS, SAMPLINGS)))
@@ -114,7 +124,7 @@ def test_the_wrong_target_or_recipe_is_refused(deep, target, tiny, trained):
     with pytest.raises(ForerunError, match="make one with forerun train"):
         Engine(deep, "eagle3")
     assert (
-        Engine(deep, "eagle3", trained("eagle3"), "q4")
+        Engine(deep, "eagle3", trained("eagle3"), weights="q4")
         .generate("a", Sampling(min_tokens=4, max_tokens=4))
         .stats.drafted
     )

@@ -29,6 +29,9 @@ jobs:
       - uses: actions/checkout@v5
         with:
           fetch-depth: 0
+      - name: The tag is the version
+        if: github.ref_type == 'tag'
+        run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
       - run: .ci/install source && .ci/install git
       - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4

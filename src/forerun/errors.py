@@ -55,5 +55,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     raise ForerunError(f"unknown {name} {value!r:.60}: {advice}")
 
 
+def check_version(owner: object, found: object, read: object) -> None:
+    if found != read:
+        raise ForerunError(f"{owner} has format version {found}, and this release reads {read}: upgrade Forerun")
+
+
 def _span(low: float, high: float) -> str:
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

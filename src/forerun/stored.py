@@ -11,22 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError, check_version, first_line
 from forerun.files import atomic_writer
 
 Arrays = dict[str, NDArray[Any]]
 
 _DTYPES = {"I32": "<i4", "F32": "<f4", "U16": "<u2"}
-
-
-def narrowed(values: NDArray[np.float32]) -> NDArray[np.uint16]:
-    """The bits of the nearest bfloat16, which NumPy lacks."""
-    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
-
-
-def widened(values: NDArray[Any]) -> NDArray[np.float32]:
-    """From any floats, or from the bits of bfloat16."""
-    return (values.astype(np.uint32) << 16).view(np.float32) if values.dtype == np.uint16 else values.astype(np.float32)
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -71,11 +61,7 @@ class StoredFormat:
         metadata = header.pop("__metadata__", None) or {}
         if metadata.get("forerun") != self.kind:
             raise ForerunError(f"{path} is not a Forerun {self.kind} file")
-        if metadata.get("version") != str(self.version):
-            raise ForerunError(
-                f"{path} has format version {metadata.get('version')}, and this release reads {self.version}: "
-                "upgrade Forerun"
-            )
+        check_version(path, metadata.get("version"), str(self.version))
         data = np.memmap(path, np.uint8, "r")
         try:
             return dict(json.loads(metadata["about"])), {

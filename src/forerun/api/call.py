@@ -143,10 +143,10 @@ class Call(ABC):
         self.requests += samples
 
     def _speculates(self) -> bool:
-        asked, recipe = self._body.speculate, self._service.decoder.name
-        if not isinstance(asked, bool) and asked not in ("off", "auto", recipe):
+        if not isinstance(asked := self._body.speculate, bool):
+            recipe = self._service.decoder.name
             raise ApiError(f"speculate must be true or false: the server's recipe is {recipe}", "speculate")
-        return asked not in (False, "off")
+        return asked
 
     def _prediction(self) -> Tracker | None:
         if not (self._body.prediction and self._body.prediction.content):

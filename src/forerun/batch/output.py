@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, check_version
 from forerun.prompts.rows import Row
 
 VERSION = 1
@@ -95,8 +95,7 @@ class Answers:
                 index, key, version, failure = entry["index"], entry["key"], entry["version"], entry.get("error")
             except (ValueError, KeyError, TypeError, RecursionError):
                 raise ForerunError(f"{self._path} exists and is not the output of a batch: {advice}") from None
-            if version != VERSION:
-                raise ForerunError(f"{self._path} has version {version}, and this release reads {VERSION}: upgrade")
+            check_version(self._path, version, VERSION)
             if not failure and not (
                 isinstance(index, int) and 0 <= index < len(self._keys) and self._keys[index] == key
             ):

@@ -76,7 +76,7 @@ def batch(
                 summary.tokens += result.get("completion_tokens", 0)
                 advance()
     summary.seconds = time.perf_counter() - start
-    print(json.dumps(dataclasses.asdict(summary)) if as_json else summary)
+    print(json.dumps({"version": 1, **dataclasses.asdict(summary)}) if as_json else summary)
     if summary.failed:
         raise typer.Exit(1)
 

@@ -69,7 +69,7 @@ def generate(
         request = decoder.request(given, options)
         if as_json:
             (output,) = decoder.complete([request])
-            print(json.dumps(dataclasses.asdict(output)))
+            print(json.dumps({"version": 1, **dataclasses.asdict(output)}))
         else:
             with closing(decoder.stream(request)) as chunks:
                 output = show_answer(chunks, show_drafts, [])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
-from forerun.stored import widened
+from forerun.models.bfloat16 import widened
 from forerun.tree import Floats
 
 FLOAT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}

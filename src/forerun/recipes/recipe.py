@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError, check_choice, check_integer
+from forerun.errors import ForerunError, check_choice, check_integer, check_version
 from forerun.files import read_text
 
 FILE_VERSION = 1
@@ -31,8 +31,7 @@ def read_recipe(path: Path) -> Recipe:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ForerunError(f"{path} is not valid TOML: {error}") from None
-    if (version := check_integer(f"the version in {path}", table.pop("version", 1), 1)) != FILE_VERSION:
-        raise ForerunError(f"{path} has version {version!r}, and this release reads {FILE_VERSION}: upgrade Forerun")
+    check_version(path, check_integer(f"the version in {path}", table.pop("version", 1), 1), FILE_VERSION)
     for key in table:
         check_choice(f"key in {path}:", key, ("version", "name", "drafter", "verifier", "target"))
     if "drafter" not in table:

@@ -14,7 +14,7 @@ from forerun.backends.base import PREFILL_ROWS, Backend, Cache
 from forerun.backends.native.weights import FORMATS
 from forerun.backends.timing import median_seconds, run_chain
 from forerun.engine.loaded import LoadedModels
-from forerun.errors import ForerunError, check_choice, check_integer, check_number
+from forerun.errors import ForerunError, check_choice, check_integer, check_number, check_version
 from forerun.files import atomic_writer, read_json_object
 
 VERSION = 1
@@ -64,8 +64,7 @@ def read_cost_table(path: Path) -> CostTable:
 
 
 def parse_cost_table(raw: dict[str, Any]) -> CostTable:
-    if (version := check_integer("version", raw.get("version", 1), 1)) != VERSION:
-        raise ForerunError(f"it has version {version}, and this release reads {VERSION}: upgrade Forerun")
+    check_version("it", check_integer("version", raw.get("version", 1), 1), VERSION)
     for key in raw:
         check_choice("key", key, ("version", "target", "drafts"))
     if not isinstance(drafts := raw.get("drafts", {}), dict):

@@ -96,10 +96,6 @@ class Sampling:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    @property
-    def truncates(self) -> bool:
-        return bool(self.top_k or self.min_p or self.top_p < 1 or self.top_h < 1 or self.typical_p < 1)
-
     def _checked_grammar(self) -> object:
         """Returns a copy of the schema."""
         if not isinstance(self.json_mode, bool):

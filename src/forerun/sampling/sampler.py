@@ -122,7 +122,9 @@ class Sampler:
 
     def _truncate(self, logits: Floats) -> Floats:
         """In place."""
-        if not self.greedy and (options := self.options).truncates:
+        options = self.options
+        cuts = options.top_k or options.min_p or min(options.top_p, options.top_h, options.typical_p) < 1
+        if cuts and not self.greedy:
             top_k = min(options.top_k or 0, self.vocab_size)
             _core.truncate(
                 logits, options.temperature, options.top_h, top_k, options.top_p, options.min_p, options.typical_p

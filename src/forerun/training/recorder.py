@@ -8,7 +8,7 @@ import numpy as np
 from forerun import _core
 from forerun.drafting.base import Drafter, Step, Subject
 from forerun.drafting.trained.reading import Reading
-from forerun.stored import narrowed
+from forerun.models.bfloat16 import narrowed
 from forerun.training.examples import Example
 from forerun.tree import DraftTree, Drawn, Floats
 

@@ -1,8 +1,9 @@
 """Alignment sampling (Wang et al., 2025): beside a token copied from the prompt, what the target expected there."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject, ranked
+from forerun.drafting.base import Guesses, Subject
 from forerun.drafting.sources.lookup import Lookup
+from forerun.drafting.tables import ranked
 from forerun.errors import check_integer
 from forerun.tree import Branch, Floats
 

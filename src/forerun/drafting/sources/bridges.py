@@ -8,10 +8,11 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.base import PREFILL_ROWS, Rows
-from forerun.drafting.base import Ask, Guesses, Source, Subject, ending
+from forerun.drafting.base import Ask, Guesses, Source, Subject
 from forerun.drafting.from_logits import guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.draft_model import DraftModel
+from forerun.drafting.tables import ending
 from forerun.drafting.vocabularies import Dictionary
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError

@@ -1,8 +1,9 @@
 """Multi-sample consensus (Li et al., 2025): the samples of one prompt draft for each other."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject, TableSource, ending, ranked
+from forerun.drafting.base import Guesses, Subject
 from forerun.drafting.sources.suffix import match_weight
+from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.tree import Branch
 
 _CAPACITY = 2048  # samples run abreast, so a sibling's latest tokens are the ones that match

@@ -1,8 +1,9 @@
 """REST's retrieval (He et al., 2023): what follows the text's longest suffix in a corpus."""
 
-from forerun.drafting.base import Guesses, Subject, TableSource, ending, ranked
+from forerun.drafting.base import Guesses, Subject
 from forerun.drafting.corpus import LONGEST_MATCH, open_corpus
 from forerun.drafting.resources import Resources
+from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_integer
 from forerun.tree import Branch
 

@@ -1,6 +1,7 @@
 """Input-guided Aggressive Decoding (Sun et al., 2021), for answers that rewrite their input."""
 
-from forerun.drafting.base import Guesses, Subject, TableSource
+from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.tables import TableSource
 from forerun.tree import Branch
 
 _LONGEST_SUFFIX = 32

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.drafting.base import Ask, Guesses, Source, Step, Subject, ending
+from forerun.drafting.base import Ask, Guesses, Source, Step, Subject
 from forerun.drafting.from_logits import guesses_from
+from forerun.drafting.tables import ending
 from forerun.errors import ForerunError, check_choice
 from forerun.tree import Draws, Floats
 from forerun.verifying.rejection import reject_in_turn

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from forerun.drafting.base import Guesses, Subject, TableSource, ending
+from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.tables import TableSource, ending
 from forerun.errors import check_integer
 from forerun.tree import Branch
 

@@ -1,9 +1,10 @@
 """STAND's memory (Song et al., 2025): the mean of the target's laws after each n-gram."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Step, Subject, TableSource, ending, ranked
+from forerun.drafting.base import Guesses, Step, Subject
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.ngram_table import Entry, ngram_tables
+from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch

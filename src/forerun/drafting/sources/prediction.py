@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from forerun.drafting.base import Guesses, Subject, TableSource
+from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.tables import TableSource
 from forerun.drafting.tracking import Place, Tracker
 from forerun.tree import Branch
 

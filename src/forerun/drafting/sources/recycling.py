@@ -3,9 +3,10 @@
 import numpy as np
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Step, Subject, TableSource
+from forerun.drafting.base import Guesses, Step, Subject
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
+from forerun.drafting.tables import TableSource
 from forerun.errors import check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch

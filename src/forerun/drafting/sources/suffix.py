@@ -3,8 +3,9 @@
 import numpy as np
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject, TableSource, ending, ranked
+from forerun.drafting.base import Guesses, Subject
 from forerun.drafting.owners import PerOwner
+from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_choice, check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch

@@ -1,9 +1,10 @@
 """ADED's adaptive trigrams (Liu et al., 2024): a corpus's counts, moved towards what the target says."""
 
-from forerun.drafting.base import Guesses, Step, Subject, TableSource, ending, ranked
+from forerun.drafting.base import Guesses, Step, Subject
 from forerun.drafting.corpus import Corpus, open_corpus
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.ngram_table import Entry, NgramTable, ngram_tables
+from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import UnavailableError
 from forerun.stored import Arrays
 from forerun.tree import Branch

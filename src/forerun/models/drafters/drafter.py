@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.files import read_json_object
+from forerun.models.bfloat16 import widened
 from forerun.models.drafters.arrays import has_torch_file, read_arrays
 from forerun.models.drafters.formats import make_network, names_a_drafter, usual_name
 from forerun.models.drafters.record import read_record
 from forerun.models.model import Model
 from forerun.models.repository import Repository
 from forerun.models.safetensors_files import SINGLE
-from forerun.stored import widened
 from forerun.tree import Floats
 
 Lookup = Callable[[Sequence[int]], Floats]

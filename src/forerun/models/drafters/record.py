@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from forerun.errors import ForerunError, check_integer
+from forerun.errors import ForerunError, check_integer, check_version
 from forerun.files import atomic_writer, read_json_object
 from forerun.models.model import Model
 from forerun.models.repository import Repository
@@ -70,8 +70,7 @@ def read_record(repository: Repository) -> Record | None:
         return None
     path = repository.fetch(FILE)
     fields = read_json_object(path)
-    if (version := check_integer(f"the version in {path}", fields.pop("version", None), 1)) != VERSION:
-        raise ForerunError(f"{path} has version {version}, and this release reads {VERSION}: upgrade Forerun")
+    check_version(path, check_integer(f"the version in {path}", fields.pop("version", None), 1), VERSION)
     try:
         record = Record(**{**fields, "target": Target(**fields["target"])})
         check_integer("window", record.window, 0, 2**23)

@@ -1,0 +1,51 @@
+"""Sources that look their guesses up."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.sampling.constraint import Mask
+from forerun.sampling.sampler import Sampler
+from forerun.tree import Branch
+
+
+class TableSource(Source):
+    """Looks up a rough law for the next token. When sampling, it is then ranked with the target's noise."""
+
+    @abstractmethod
+    def look_up(self, subject: Subject, branch: Branch) -> Guesses: ...
+
+    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+        answers = []
+        for subject, branch in asks:
+            tokens, chances, _ = self.look_up(subject, branch)
+            if tokens and (constraint := subject.sampler.constraint):
+                tokens, chances, _ = _within(constraint.allowed(branch), tokens, chances)
+            if tokens and not subject.sampler.greedy:
+                tokens, chances, _ = _with_noise(subject.sampler, branch, tokens, chances)
+            answers.append(Guesses(tokens[:count], chances[:count]))
+        return answers
+
+
+def ending(subject: Subject, branch: Branch, size: int) -> Branch:
+    return (*subject.tokens[-size:], *branch)[-size:]
+
+
+def ranked(weights: dict[int, float], total: float) -> Guesses:
+    tokens = sorted(weights, key=weights.__getitem__, reverse=True)
+    return Guesses(tokens, [weights[token] / total for token in tokens])
+
+
+def _within(allowed: Mask, tokens: Sequence[int], chances: Sequence[float]) -> Guesses:
+    weights = {token: chance for token, chance in zip(tokens, chances, strict=True) if allowed[token]}
+    return ranked(weights, max(1e-3, 1 - sum(chances)) + sum(weights.values()))
+
+
+def _with_noise(sampler: Sampler, branch: Branch, tokens: Sequence[int], chances: Sequence[float]) -> Guesses:
+    scale = min(sampler.options.temperature, 2)
+    noises = sampler.noise(tokens, branch)
+    weights = {t: chance * math.exp(scale * g) for t, chance, g in zip(tokens, chances, noises, strict=True)}
+    # The tokens that the table lacks count as one, with the mean of Gumbel noise.
+    unlisted = max(1e-3, 1 - sum(chances)) * math.exp(scale * 0.577)
+    return ranked(weights, sum(weights.values()) + unlisted)
