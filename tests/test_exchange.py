@@ -98,6 +98,34 @@ def test_eagle(deep, depth, file):
     assert_logits_match(seen, expected)
 
 
+def test_fspad(deep):
+    """The token gates the state on the way in, and on the way out the state and the logits part."""
+    config, target = transformers.LlamaConfig(**LAYER, attn_implementation="eager"), reference(deep)
+    layer, sampler, fc = llama.LlamaDecoderLayer(config, 0), llama.LlamaMLP(config), torch.nn.Linear(2 * WIDTH, WIDTH)
+    layer.mlp.down_proj, sampler.norm = torch.nn.Linear(80, 2 * WIDTH, bias=False), llama.LlamaRMSNorm(WIDTH)
+    del layer.input_layernorm
+    tensors = named("layers.0", shaken(layer)) | named("sampler", shaken(sampler)) | named("fc", shaken(fc))
+    settings = {"model_type": "llama", "num_hidden_layers": 1, "architectures": ["EagleLlamaForCausalLM"]}
+    folder = write({**LAYER, **settings, "feature_sampler": True}, tensors)
+    text, seen = logits_in_the_engine(deep, folder, 3)
+    final = states_by_transformers(deep, text)[-1]
+
+    def expected(root, depth):
+        states = final[:root]
+        for level in range(depth + 1):
+            tokens = target.model.embed_tokens(torch.tensor(text[1 : root + level + 1]))
+            rows = fc(torch.cat([tokens, states], 1))
+            gates = functional.silu(sampler.gate_proj(functional.rms_norm(tokens, [WIDTH], eps=1e-6)))
+            rows = (rows + sampler.down_proj(gates * sampler.up_proj(sampler.norm(rows))))[None]
+            turns = llama.LlamaRotaryEmbedding(config)(rows, torch.arange(rows.shape[1])[None])
+            row = (rows + layer.self_attn(rows, turns, causal(rows.shape[1]))[0])[0, -1]
+            to_state, to_head = layer.mlp(layer.post_attention_layernorm(row)).chunk(2)
+            states = torch.cat([states, (row + to_state)[None]])
+        return target.lm_head(row + to_head)
+
+    assert_logits_match(seen, expected)
+
+
 @pytest.mark.parametrize("form", ["original", "vllm"])
 def test_medusa(deep, form):
     blocks = shaken(torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(6)))

@@ -72,6 +72,8 @@ def test_tokens_that_the_drafter_lacks_are_left_out_of_the_targets_law():
 class Fixed(Student):
     """Its logits and states are its parameters."""
 
+    depth = 3
+
     def __init__(self, seed, rounds=1, predicts_states=False):
         super().__init__()
         generator, self.rounds, self.predicts_states = torch.Generator().manual_seed(seed), rounds, predicts_states

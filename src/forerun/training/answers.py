@@ -2,6 +2,7 @@
 
 import logging
 import random
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _HELD_OUT_EVERY = 8
 # Hotter than most use, since a drafter learns more from varied text. The labels are the raw laws in any case.
 _TEMPERATURE = 0.8
 _LEAST_TRIED = 64
+_WORTH_KEEPING = 16  # tokens of an answer that is cut short
 
 log = logging.getLogger("forerun")
 
@@ -37,6 +39,7 @@ class Prompts:
         distinct = list({repr(own.conversation()): own for own in load_questions(plan.prompts)}.values())
         if len(distinct) < 2:
             raise ForerunError(f"{plan.prompts} has one prompt: give more, so that some can be held out")
+        self.checksum = zlib.crc32(ascii([own.conversation() for own in distinct]).encode())
         random.Random(plan.seed).shuffle(distinct)
         count = min(_MOST_HELD_OUT, max(1, len(distinct) // 10))
         self.held_out, self.learned_from = distinct[:count], distinct[count:]
@@ -72,11 +75,14 @@ class Answerer(NamedTuple):
         models = models.with_draft(self.draft, lasting=False) if self.draft else models
         return Decoder(models, "answers", *self.parts(models, kept))
 
-    def answer(self, decoder: Decoder, numbers: Iterable[int], enough: Callable[[], bool]) -> None:
-        """A request's owner is its number, so that none skips a shared prefix and with it that prefix's states."""
+    def answer(self, decoder: Decoder, numbers: Iterable[int], enough: Callable[[int], bool]) -> None:
+        """`enough` is told how many unfinished answers would be worth keeping.
+
+        A request's owner is its number, so that none skips a shared prefix and with it that prefix's states.
+        """
         requests, running = _requests(decoder, self.prompts, numbers, self.sampling), list[Request]()
         try:
-            while not enough():
+            while not enough(sum(not own.finished and own.generated >= _WORTH_KEEPING for own in running)):
                 if failed := next((request.error for request in running if request.error), None):
                     raise failed
                 running = [request for request in running if not request.finished]
@@ -104,8 +110,8 @@ class Deadline:
             self._tried += 1
             yield number
 
-    def has_come(self) -> bool:
-        return self._is_late() and (self.answers > 1 or self._tried > _LEAST_TRIED)
+    def has_come(self, begun: int = 0) -> bool:
+        return self._is_late() and (self.answers + begun > 1 or self._tried > _LEAST_TRIED)
 
 
 def open_models(options: dict[str, Any]) -> LoadedModels:
@@ -135,11 +141,10 @@ def _requests(
             prompt, extras = question.prompt(decoder.models.model.tokenizer), Extras(str(number), sample_index=number)
             yield decoder.request(prompt, sampling(number), extras)
             in_a_row = 0
-        except TooLongError as error:
+        except ForerunError as error:
             if not warned:
-                log.warning("Leaving out the prompts that are too long, such as %s: %s", question.id, error)
+                log.warning("Leaving out the prompts that the model cannot take, such as %s: %s", question.id, error)
             warned, in_a_row = True, in_a_row + 1
             if in_a_row > len(prompts.learned_from) + len(prompts.held_out):
-                raise ForerunError(f"the prompts are too long for the model: {error}") from None
-        except ForerunError as error:
-            raise ForerunError(f"question {question.id}: {error}") from None
+                fault = "are too long for" if isinstance(error, TooLongError) else "do not suit"
+                raise ForerunError(f"the prompts {fault} the model: {error}") from None

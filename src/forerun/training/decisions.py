@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.errors import ForerunError
+from forerun.files import read_json_object
 from forerun.models.drafters import decision
+from forerun.models.drafters.record import FILE as RECORD
 from forerun.stored import Arrays
 from forerun.training import judging
 from forerun.training.answers import Answerer, mostly_greedy
@@ -40,8 +42,11 @@ class DecisionRun:
 
     def run(self, end: float) -> Summary:
         session, plan = self._session, self._session.plan
-        if self._kind == "judge":
-            learned, held_out = judging.read_pairs(session, self._pairs, _COLLECTING_SHARE * end)
+        if session.work.stage:
+            return _written_summary(plan.out)
+        if self._kind == "judge":  # it stores nothing, so it reads for as long again after a stop
+            until = session.work.stage_began + _COLLECTING_SHARE * end
+            learned, held_out = judging.read_pairs(session, self._pairs, until)
         else:
             answerer = Answerer(session.prompts, partial(mostly_greedy, plan), partial(watched, self._kind))
             session.collect(Verdicts, "verdicts", answerer, _COLLECTING_SHARE * end, plan.answers)
@@ -51,9 +56,12 @@ class DecisionRun:
         )
         size, tokens = sum(array.size for array in weights.values()), sum(len(own.labels) for own in learned)
         summary = Summary(len(learned), tokens, points[-1].step, size, points)
+        session.work.stage_began = session.work.seconds
         session.save_progress()
         decision.STORED.write(plan.out / decision.FILE, {}, weights)
         session.record(drafter=self._drafter_from(plan.out), training=asdict(summary)).write(plan.out)
+        session.work.stage = 1
+        session.save_progress()
         return summary
 
     def _drafter_from(self, folder: Path) -> str | None:
@@ -63,6 +71,11 @@ class DecisionRun:
             return None
         path = Path(name).expanduser()
         return f"./{os.path.relpath(path.resolve(), folder.resolve())}" if path.exists() else str(name)
+
+
+def _written_summary(folder: Path) -> Summary:
+    figures = read_json_object(folder / RECORD)["training"]
+    return Summary(**figures | {"points": [Point(**point) for point in figures["points"]]})
 
 
 def fit(

@@ -1,10 +1,10 @@
 """A drafter's run: the target answers, the drafter learns, and with on-policy text they take turns."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import torch
@@ -31,6 +31,9 @@ _REFERENCE_SHARE = 0.4
 _CHECKPOINT_SECONDS, _CHECKPOINT_RATIO = 30, 40  # between checkpoints: at least this, and this many times one's cost
 _POINTS = 12
 _GPU_BATCH_TOKENS = 4096
+_FEW_STEPS = 10
+
+log = logging.getLogger("forerun")
 
 
 class Stage(NamedTuple):
@@ -68,12 +71,15 @@ class DrafterRun:
 
     def run(self, end: float) -> Summary:
         session, work, stages = self._session, self._session.work, self._stages()
-        deadlines = [end * share for share in accumulate(stage.share for stage in stages)]
-        for place in range(work.stage, len(stages)):
-            if stages[place].kind == "answer":
-                self._answer(stages[place].cycle, deadlines[place])
+        if not work.resumed:
+            work.stage_began = session.agreed_seconds()
+        for place, stage in list(enumerate(stages))[work.stage :]:
+            share = stage.share / sum(later.share for later in stages[place:])  # so that all bear an overrun alike
+            until = work.stage_began + share * (end - work.stage_began)
+            if stage.kind == "answer":
+                self._answer(stage.cycle, until)
             else:
-                self._learn(stages[place], deadlines[place])
+                self._learn(stage, until)
             work.stage, work.stage_began = place + 1, session.agreed_seconds()
             session.save_progress()
         trainer = self._trainer or self._start("learn")
@@ -82,6 +88,8 @@ class DrafterRun:
         tokens = sum(example.roots for example in learned)
         summary = Summary(len(learned), tokens, trainer.steps, parameters, self._points)
         if session.is_main:
+            if trainer.steps < _FEW_STEPS and not self._plan.steps:
+                log.warning("There was time for %d steps only, which teach little: raise --minutes", trainer.steps)
             figures = {"objectives": self._plan.objectives, "text": self._plan.text, **asdict(summary)}
             trainer.student.save(self._plan.out, session.record(training=figures))
         return summary
@@ -177,9 +185,15 @@ class DrafterRun:
         usual = _GPU_BATCH_TOKENS if session.accelerator.device.type == "cuda" else trainer.student.batch_tokens
         roots = plan.batch_tokens or usual * processes
         losses: list[float] = []
+        before = session.agreed_seconds()
         if not self._points:
             self._add_point(trainer, held_out, losses)
         now = session.agreed_seconds()
+        until -= min(now - before, (until - now) / 2)  # it is judged once more at the end
+        if not deck.dealt:
+            work.stage_began = now
+        if now >= until and not (trainer.steps or plan.steps):
+            raise ForerunError("no time is left to learn: repeat the command with more --minutes, and it goes on")
         point_due, checkpoint_due = now + (until - now) * cycles / _POINTS, now + _CHECKPOINT_SECONDS
         while True:
             if plan.steps:

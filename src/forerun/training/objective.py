@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from forerun.training.batches import Batch
 from forerun.training.divergences import DIVERGENCES, Laws, coarse_laws
+from forerun.training.plan import ACROSS_STEPS
 from forerun.training.students.base import Round, Student
 
 _DEPTH_WEIGHT = 0.8
@@ -26,8 +27,8 @@ class Objective(torch.nn.Module):
         super().__init__()
         self.student, self._names, self._references = student, names, [reference] if reference else []
         self._divergence = DIVERGENCES[next((name for name in names if name in DIVERGENCES), "forward-kl")]
-        aligns = student.rounds == 1 and any(name in names for name in ("hass", "coral", "griffin"))
-        self.rounds = _ALIGNED_ROUNDS if aligns else student.rounds
+        aligns = student.rounds == 1 and any(name in names for name in ACROSS_STEPS)
+        self.rounds = min(_ALIGNED_ROUNDS, student.depth) if aligns else student.rounds
 
     def forward(self, batch: Batch) -> Tensor:
         student, names = self.student, self._names

@@ -20,6 +20,7 @@ ADDITIONS = {
     "griffin": _FED_BACK,
 }
 """Objectives that go with a divergence, and the architectures that take each."""
+ACROSS_STEPS = ("hass", "coral", "griffin")
 TEXTS = ("target", "draft", "interleaved")
 
 _ONLY_FOR = {
@@ -75,6 +76,8 @@ class Plan:
         for name in self.objectives:
             if kind not in ADDITIONS.get(check_choice("objective", name, [*DIVERGENCES, *ADDITIONS]), (kind,)):
                 raise ForerunError(f"the objective {name} is for {', '.join(ADDITIONS[name])}: leave it out")
+            if name in ACROSS_STEPS and self.depth == 1:
+                raise ForerunError(f"the objective {name} is about later guesses: raise --depth")
         if len(chosen := set(self.objectives).intersection(DIVERGENCES)) > 1:
             raise ForerunError(f"choose one divergence, not {' and '.join(sorted(chosen))}")
 

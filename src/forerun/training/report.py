@@ -14,7 +14,7 @@ from forerun.bench.race import ALL_TASKS, Lap, run_race, score
 from forerun.bench.report import Report, describe_setup
 from forerun.bench.tables import QUALITY_COLUMNS, SCORE_COLUMNS, quality_cells, score_cells
 from forerun.engine.loaded import LoadedModels
-from forerun.errors import TooLongError
+from forerun.errors import EngineError, ForerunError
 from forerun.files import atomic_writer
 from forerun.recipes.recipe import Recipe
 from forerun.sampling.options import Sampling
@@ -61,7 +61,9 @@ def race(
                 collect=examiner.collect,
                 start=number,
             )
-        except TooLongError:
+        except EngineError:
+            raise
+        except ForerunError:  # answering left it out too
             continue
         if keys:
             examiner.mark()

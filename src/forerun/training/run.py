@@ -28,11 +28,9 @@ def train(
 ) -> tuple[Summary, Report] | None:
     """`options` are those of an engine. Of several processes, only the main one gets a result."""
     session, kind = Session(plan, options, started, show, cluster), plan.architecture
-    if plan.prompts and kind != "judge":
-        assert session.prompts  # a fault in the file shows before anything loads
     run = DecisionRun(session) if kind in DECISIONS else DrafterRun(session)
     racing = _JUDGE_RACE_SHARE * session.end if kind == "judge" else min(_MOST_RACE_SECONDS, _RACE_SHARE * session.end)
-    with session.work.locked() if session.is_main else nullcontext():
+    with session.work.held() if session.is_main else nullcontext():
         session.accelerator.wait_for_everyone()
         if session.work.resumed:
             session.show("Going on with the unfinished run")
@@ -44,20 +42,19 @@ def train(
             return None
         session.show("Measuring the speed-up on held-out prompts")
         recipe = "draft-model" if kind == STANDALONE else kind
-        report = _measure(session, recipe)
+        report = _measure(session, recipe, racing)
         write_papers(plan, summary, report, recipe, kind in DECISIONS)
-        session.work.remove()
     return summary, report
 
 
-def _measure(session: Session, recipe: str) -> Report:
+def _measure(session: Session, recipe: str, seconds: float) -> Report:
     models, plan, began, laps = session.models_to_measure(), session.plan, session.work.seconds, 0
 
     def has_time() -> bool:
         """For one more prompt."""
         nonlocal laps
         laps, spent = laps + 1, session.work.seconds - began
-        return began + spent * (1 + 1 / laps) < session.end
+        return spent * (1 + 1 / laps) < min(seconds, session.end - began)
 
     fixed = Recipe(name="chain of 6", drafter=chain(GIVEN, 6))
     if recipe == "judge":

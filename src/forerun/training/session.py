@@ -5,7 +5,6 @@ import gc
 import math
 import resource
 import shutil
-import zlib
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -19,7 +18,6 @@ from forerun.backends.choice import TENSOR_PARALLEL
 from forerun.cluster.shares import Cluster
 from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
-from forerun.files import read_bytes
 from forerun.machine import default_threads, format_size
 from forerun.models.drafters.record import Record, Target
 from forerun.training.answers import Answer, Answerer, Deadline, Prompts, open_models
@@ -30,6 +28,7 @@ from forerun.training.work import Work
 
 _MOST_DISK = 30 * 10**9
 _PROGRESS_SECONDS = 10
+_FREE_TO_CHANGE = ("out", "minutes", "disk", "learning_rate", "batch_tokens")  # when a run goes on
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -40,12 +39,12 @@ class Session:
         """`options` are those of an engine."""
         if options["backend"] == TENSOR_PARALLEL:
             raise ForerunError("each process of a training run holds the whole target: leave --backend out")
+        self.plan, self._show, self._due = plan, show, 0.0
         settings = {**asdict(plan), "model": options["model"], "draft": options["draft"]}
-        settings = {name: value for name, value in settings.items() if name not in ("out", "minutes", "disk")}
-        settings["file_of_prompts"] = plan.prompts and zlib.crc32(
-            read_bytes(plan.prompts)
-        )  # it decides what is held out
-        self.plan, self.work, self._show, self._due = plan, Work(plan.out, settings, started), show, 0.0
+        settings = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
+        if plan.architecture != "judge":  # a fault in the file shows before anything loads
+            settings["file_of_prompts"] = self.prompts.checksum
+        self.work = Work(plan.out, settings, started)
         self.accelerator = accelerator = make_accelerator(options["device"])
         if cluster and accelerator.num_processes > 1:
             raise ForerunError("--ray is driven by one process: start one, or leave --ray out")
@@ -111,7 +110,8 @@ class Session:
         accelerator.wait_for_everyone()
         writer = ShardWriter(work.folder, f"{stem}-{accelerator.process_index}", self.save_progress)
         own = islice(count(), accelerator.process_index, answers, processes)
-        numbers, deadline = filterfalse(done.__contains__, own), Deadline(lambda: work.seconds > until, len(done))
+        numbers = filterfalse(done.__contains__, own)
+        deadline = Deadline(lambda: work.seconds > until, len(Shards(work.folder, kind, stem).items))  # type: ignore[type-var]
 
         def keep(answer: Answer) -> None:
             nonlocal stored, tokens
@@ -123,16 +123,18 @@ class Session:
             self.show(f"Answering: {tokens} tokens, {tokens / (work.seconds - began + 1e-9):.0f} a second", now=False)
             return stored > most
 
-        if not self._cluster:
-            decoder = answerer.decoder(self.models, keep)
-            answerer.answer(decoder, deadline.watch(numbers), lambda: is_full() or deadline.has_come())
-        elif not (is_full() or deadline.has_come()):
-            from forerun.training.remote import answer_on
+        try:
+            if not self._cluster:
+                decoder = answerer.decoder(self.models, keep)
+                answerer.answer(decoder, deadline.watch(numbers), lambda begun: is_full() or deadline.has_come(begun))
+            elif not (is_full() or deadline.has_come()):
+                from forerun.training.remote import answer_on
 
-            with closing(answer_on(self._cluster, answerer, numbers, until - work.seconds)) as given:
-                for answer in takewhile(lambda _: not is_full(), given):
-                    keep(answer)
-        writer.flush()
+                with closing(answer_on(self._cluster, answerer, numbers, until - work.seconds)) as given:
+                    for answer in takewhile(lambda _: not is_full(), given):
+                        keep(answer)
+        finally:
+            writer.flush()
         if stored > most:
             self.show(f"The shards have reached {format_size(most)}, so the rest of the time goes to learning")
         accelerator.wait_for_everyone()

@@ -40,7 +40,8 @@ class Work:
         return time.monotonic() - self._started
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out. A run that ends well removes the folder, since the shards hold the user's text."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / ".lock").open("w")
@@ -54,6 +55,8 @@ class Work:
                     f"another run is training in {self.folder.parent}: wait for it, or stop it"
                 ) from None
             yield
+            self._file.unlink()  # first, or a run could go on from half of the rest
+        shutil.rmtree(self.folder)  # NFS would keep a file that is open
 
     @property
     def is_saved(self) -> bool:
@@ -66,11 +69,6 @@ class Work:
 
     def shard_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.folder.glob("*.shard"))
-
-    def remove(self) -> None:
-        """The shards hold the user's text."""
-        self._file.unlink()  # first, or a run could go on from half of the rest
-        shutil.rmtree(self.folder)
 
     def _resume(self, progress: dict[str, Any]) -> None:
         if progress.get("version") != _VERSION or not isinstance(settings := progress.get("settings"), dict):
