@@ -14,6 +14,7 @@ namespace forerun {
 
 // clang-format off
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512bw { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 namespace portable { extern const Kernels kernels; }
@@ -28,9 +29,11 @@ std::vector<const Kernels*> supported() {
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      found.push_back(&avx512::kernels);
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512::kernels);
+      found.push_back(&avx512bw::kernels);
+    }
     found.push_back(&avx2::kernels);
   }
 #elif defined(__aarch64__) && defined(__linux__)

@@ -7,7 +7,7 @@ FORERUN_INLINE Floats load_weights(const uint8_t* pair, int second, int channel)
   if constexpr (F == Format::f32) return load<Floats>(pair + (second * kPanel + channel) * 4);
   if constexpr (F == Format::f16) return load_halves(pair + (second * kPanel + channel) * 2);
   const Words both = load<Words>(pair + channel * 4);
-  return (Floats)(second ? both & 0xffff0000u : both << 16);
+  return (Floats)(second ? upper_halves(both) : both << 16);
 }
 
 template <Format F, int Rows, int Vectors>
@@ -21,7 +21,7 @@ FORERUN_INLINE void add_float_block(Floats (&sums)[Rows][Vectors], Cursor cursor
       FORERUN_UNROLL for (int v = 0; v < Vectors; ++v) w[v] = load_weights<F>(pair, k % 2, channel + v * kLanes);
       FORERUN_UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats x = splat(inputs[r * kBlock + k]);
-        FORERUN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(w[v], x, sums[r][v]);
+        FORERUN_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], w[v], x);
       }
     }
   }

@@ -11,52 +11,33 @@ constexpr int kLanes = 8;
 #include "vectors.h"
 
 constexpr int kTileVectors = 2;
-constexpr int kFloatTileRows = 6;  // 12 sums, 2 weights, an input and the bf16 mask
+constexpr int kFloatTileRows = 6;  // 12 sums, 2 weights and an input
 constexpr int kByteTileRows = 4;   // 8 sums, 2 weights with their magnitudes, an input and temporaries
 
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// A full tile leaves no register to spare. It spills its sums if GCC reorders these, or keeps the mask in one.
+FORERUN_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b) : "memory");
+}
+FORERUN_INLINE Words upper_halves(Words pairs) {
+  static constexpr Words mask = Words{} + 0xffff0000u;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(mask));
+  return pairs;
+}
+
 FORERUN_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 FORERUN_INLINE Words load_shorts(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
 FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-FORERUN_INLINE Ints add_pairs(__m256i shorts) { return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
-
-// Stops GCC from regrouping a block's additions, which would spill every product.
-FORERUN_INLINE Ints pinned(Ints sums) {
-  asm("" : "+x"(sums));
-  return sums;
+FORERUN_INLINE Ints byte_pairs(Ints levels, Ints inputs) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)levels, (__m256i)inputs);
 }
-
-// Biased weights would saturate the 16-bit pair sums, so their signs move to the inputs instead.
-struct ByteDot {
-  static constexpr int kBias = 0;
-  static Ints prepare(Ints weights) { return weights; }
-  static Ints begin(int32_t) { return Ints{}; }
-  static Ints add(Ints sums, Ints weights, Ints inputs) {
-    const __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
-    return pinned(sums + add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_inputs)));
-  }
-  static Ints end(Ints sums, int32_t) { return sums; }
-};
-
-// Unsigned levels of up to six bits, whose pair sums fit 16 bits.
-struct LevelDot {
-  static Ints begin(int32_t offset) { return splat(offset); }
-  static Ints add(Ints sums, Ints weights, Ints inputs) {
-    return pinned(sums + add_pairs(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
-  }
-  static Ints end(Ints sums, int32_t) { return sums; }
-};
-
-// Half a block of nibbles sums to at most 16 * 15 * 127, which fits 16 bits.
-struct NibbleDot {
-  static Ints begin(int32_t) { return Ints{}; }
-  static Ints add(Ints sums, Ints weights, Ints inputs) {
-    return pinned((Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs)));
-  }
-  static Ints end(Ints sums, int32_t offset) { return add_pairs((__m256i)sums) + offset; }
-};
+FORERUN_INLINE Ints add_pairs(Ints shorts) { return (Ints)_mm256_madd_epi16((__m256i)shorts, _mm256_set1_epi16(1)); }
+FORERUN_INLINE Ints add_shorts(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+FORERUN_INLINE Ints byte_magnitudes(Ints bytes) { return (Ints)_mm256_abs_epi8((__m256i)bytes); }
+FORERUN_INLINE Ints times_signs(Ints bytes, Ints of) { return (Ints)_mm256_sign_epi8((__m256i)bytes, (__m256i)of); }
+#include "pair_dots.h"
 
 }  // namespace forerun::avx2

@@ -18,6 +18,9 @@ static inline Floats fma(Floats a, Floats b, Floats c) {
   return Floats{lane(0), lane(1), lane(2), lane(3)};
 }
 
+static inline void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+static inline Words upper_halves(Words pairs) { return pairs & 0xffff0000u; }
+
 static inline Floats load_halves(const void* from) {
   Floats values{};
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = from_f16(load<uint16_t>((const uint8_t*)from + 2 * lane));
