@@ -14,8 +14,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -
 add_library(
   forerun_core STATIC
   csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/gguf_blocks.cpp csrc/kv_store.cpp csrc/matrix.cpp
-  csrc/operations.cpp csrc/pool.cpp csrc/program.cpp csrc/quantise.cpp csrc/row_operations.cpp csrc/sampling.cpp
-  csrc/suffix_index.cpp csrc/tiled_operations.cpp)
+  csrc/pool.cpp csrc/program.cpp csrc/quantise.cpp csrc/row_operations.cpp csrc/sampling.cpp csrc/suffix_index.cpp
+  csrc/tape.cpp csrc/tiled_operations.cpp)
 target_link_libraries(forerun_core PUBLIC Threads::Threads)
 
 function(add_instruction_set name)

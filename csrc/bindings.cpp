@@ -12,11 +12,11 @@
 #include <cmath>
 
 #include "dispatch.h"
-#include "operations.h"
 #include "program.h"
 #include "require.h"
 #include "sampling.h"
 #include "suffix_index.h"
+#include "tape.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -77,14 +77,18 @@ std::vector<Segment> segments_of(Work work) {
   return segments;
 }
 
-template <class Operation>
-auto rows_from(const Operation& operation) {
-  Rows rows;
+auto run_tape(Tape& tape, Work work, const std::vector<Vector<const float>>& inputs) {
+  const std::vector<Segment> segments = segments_of(std::move(work));
+  std::vector<std::span<const float>> spans;
+  for (const auto& input : inputs) spans.push_back(span_of(input));
+  std::vector<Rows> results;
   {
     const WithoutGil unlocked;
-    rows = operation();
+    results = tape.run(segments, spans);
   }
-  return to_numpy(std::move(rows.values), {rows.count, rows.width});
+  std::vector<nb::ndarray<nb::numpy, float>> arrays;
+  for (Rows& rows : results) arrays.push_back(to_numpy(std::move(rows.values), {rows.count, rows.width}));
+  return arrays;
 }
 
 auto run_program(Program& program, Work work, const std::optional<Vector<const bool>>& wanted, bool interruptible,
@@ -171,22 +175,29 @@ void bind_program(nb::module_& module) {
       .def("head", &Program::head)
       .def("run", run_program, "segments"_a, "wanted"_a = nb::none(), "interruptible"_a = false,
            "stages"_a = Integers(), "states"_a = nb::none(), "taps"_a = Integers());
+}
 
-  nb::class_<Operations>(module, "Operations")
+void bind_tape(nb::module_& module) {
+  nb::class_<Tape>(module, "Tape")
       .def("__init__",
-           [](Operations* self, std::shared_ptr<Pool> pool, std::shared_ptr<KvStore> store,
-              std::vector<float> frequencies, float scale) {
-             new (self) Operations(std::move(pool), std::move(store), {std::move(frequencies), scale});
-           })
-      .def("multiply",
-           [](Operations& self, const Matrix& matrix, const Vector<const float>& rows) {
-             return rows_from([&] { return self.multiply(matrix, span_of(rows)); });
-           })
-      .def("attend", [](Operations& self, Work work, const Vector<const float>& qkv, int layer, int heads, float scale,
-                        int window, bool mutual) {
-        const std::vector<Segment> segments = segments_of(std::move(work));
-        return rows_from([&] { return self.attend(segments, span_of(qkv), layer, heads, {scale, 0, window}, mutual); });
-      });
+           [](Tape* self, std::shared_ptr<Pool> pool, std::shared_ptr<KvStore> store, std::vector<float> frequencies,
+              float scale) { new (self) Tape(std::move(pool), std::move(store), {std::move(frequencies), scale}); })
+      .def("width", &Tape::width)
+      .def("input", &Tape::input)
+      .def("multiply", &Tape::multiply)
+      .def("rms_norm", &Tape::rms_norm)
+      .def("add_bias", &Tape::add_bias)
+      .def("add", &Tape::add)
+      .def("times", &Tape::times)
+      .def("scale", &Tape::scale)
+      .def("silu", &Tape::silu)
+      .def("gelu", &Tape::gelu)
+      .def("join", &Tape::join)
+      .def("attend", [](Tape& self, int qkv, int layer, int heads, float scale, int window,
+                        bool mutual) { return self.attend(qkv, layer, heads, {scale, 0, window}, mutual); })
+      .def("keep_outputs", &Tape::keep_outputs)
+      .def("finish", &Tape::finish)
+      .def("run", run_tape);
 }
 
 void bind_sampling(nb::module_& module) {
@@ -281,6 +292,7 @@ NB_MODULE(_core, module) {
   module.attr("PAGE_SLOTS") = kPageSlots;
   bind_storage(module);
   bind_program(module);
+  bind_tape(module);
   bind_sampling(module);
   bind_suffix_index(module);
   bind_machine(module);

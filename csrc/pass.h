@@ -65,6 +65,8 @@ struct Pass {
   }
 };
 
+size_t floats_for(const std::vector<int>& widths, int rows);
+void lay_out_buffers(Pass& pass, const std::vector<int>& widths, float* memory);
 void embed(Pass& pass, const Matrix& table, float scale, const Buffer& out);
 void rms_norm(Pass& pass, const Buffer& in, const std::vector<float>& weight, float epsilon, const Buffer& out);
 void add(Pass& pass, const Buffer& in, const Buffer& total);

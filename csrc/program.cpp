@@ -132,22 +132,6 @@ void Program::head(const Matrix& matrix, int in, float cap) {
   logit_cap_ = cap;
 }
 
-void Program::lay_out_buffers(Pass& pass) {
-  size_t total = 0;
-  for (int width : widths_) {
-    // The extra line keeps the rows of a tile out of each other's cache sets.
-    pass.buffers.push_back({nullptr, width, round_up(width, kBlock) + kLine / sizeof(float)});
-    total += pass.rows * pass.buffers.back().stride;
-  }
-  float* next = activations_.floats(total);
-  for (Buffer& buffer : pass.buffers) {
-    buffer.data = next;
-    next += pass.rows * buffer.stride;
-    for (int row = 0; row < pass.rows; ++row)
-      std::fill(buffer.row(row) + buffer.width, buffer.row(row) + round_up(buffer.width, kBlock), 0.f);
-  }
-}
-
 static std::vector<int32_t> panels_holding(std::span<const bool> wanted) {
   std::vector<int32_t> panels;
   for (size_t first = 0; first < wanted.size(); first += kPanel) {
@@ -189,7 +173,7 @@ Logits Program::run(const std::vector<Segment>& segments, std::span<const bool> 
 
   const std::lock_guard lock(pool_->turn);
   Pass pass{active_kernels(), *pool_, *store_, scratch_, batch, int(batch.rows.size())};
-  lay_out_buffers(pass);
+  lay_out_buffers(pass, widths_, activations_.floats(floats_for(widths_, pass.rows)));
   for (const Rotation& rotation : rotations_) add_turns(pass, rotation);
   pass.keeps_every_row = !route.taps.empty() && route.taps.back() >= narrowing_stage_;
   for (int row = 0; row < pass.rows && !route.states.empty(); ++row)

@@ -54,7 +54,6 @@ class Program {
   int width(int buffer) const;
   std::vector<int> checked_stages(const Route& route, size_t rows) const;
   void append(std::function<void(Pass&)> operation);
-  void lay_out_buffers(Pass& pass);
 
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<KvStore> store_;

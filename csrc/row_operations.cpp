@@ -19,6 +19,25 @@ static void normalise(const float* x, int width, const float* weight, float epsi
   for (at = 0; at < width; ++at) y[at] = x[at] * scale * weight[at];
 }
 
+// The extra line keeps the rows of a tile out of each other's cache sets.
+static size_t stride_for(int width) { return round_up(width, kBlock) + kLine / sizeof(float); }
+
+size_t floats_for(const std::vector<int>& widths, int rows) {
+  size_t total = 0;
+  for (int width : widths) total += rows * stride_for(width);
+  return total;
+}
+
+void lay_out_buffers(Pass& pass, const std::vector<int>& widths, float* memory) {
+  pass.buffers.reserve(widths.size());
+  for (int width : widths) {
+    const Buffer& buffer = pass.buffers.emplace_back(Buffer{memory, width, stride_for(width)});
+    memory += pass.rows * buffer.stride;
+    for (int row = 0; row < pass.rows; ++row)
+      std::fill(buffer.row(row) + width, buffer.row(row) + round_up(width, kBlock), 0.f);
+  }
+}
+
 void embed(Pass& pass, const Matrix& table, float scale, const Buffer& out) {
   pass.for_each_row([&](int row) {
     float* y = out.row(row);

@@ -9,10 +9,10 @@
 
 #include "../dispatch.h"
 #include "../half.h"
-#include "../operations.h"
 #include "../program.h"
 #include "../sampling.h"
 #include "../suffix_index.h"
+#include "../tape.h"
 
 using namespace forerun;
 
@@ -202,23 +202,31 @@ void check_suffix_index() {
 }
 
 // Sizes that fill no block, a call that only stores, and a block whose rows see each other.
-void check_operations() {
+void check_tape() {
   constexpr int kInputs = 45, kChannels = 70, kHead = 6, kRows = 3;
   const auto store = std::make_shared<KvStore>(KvShape{Format::f16, 1, 1, kHead}, 1);
-  Operations operations(std::make_shared<Pool>(2), store, {{1, 0.1f, 0.01f}, 1});
+  Tape storing(std::make_shared<Pool>(2), store, {{1, 0.1f, 0.01f}, 1});
+  Tape tape(std::make_shared<Pool>(2), store, {{1, 0.1f, 0.01f}, 1});
   std::vector<float> values(kChannels * kInputs);
   for (float& value : values) value = float(int(generator() % 201) - 100) / 100;
   const auto first = [&](size_t count) { return std::span<const float>(values.data(), count); };
   Matrix matrix(std::make_shared<Arena>(Matrix::bytes_for(Format::q8, kChannels, kInputs)), 0, Format::q8, kChannels,
                 kInputs, true);
   matrix.pack(0, {(const uint8_t*)values.data(), values.size() * sizeof(float)}, Format::f32);
-  const Rows product = operations.multiply(matrix, first(kRows * kInputs));
-  absorb(product.values.get(), kChannels * sizeof(float));
 
-  operations.attend({{{0}, 0, {-1, 0, 1}, {0, 0, 0}, 0}}, first(kRows * 2 * kHead), 0, 0, {1, 0, 0}, false);
-  const Rows mixed =
-      operations.attend({{{0}, kRows, {-1, 0, 1}, {0, 0, 0}, 0}}, first(kRows * 4 * kHead), 0, 2, {1, 0, 5}, true);
-  absorb(mixed.values.get(), mixed.count * mixed.width * sizeof(float));
+  storing.attend(storing.input(2 * kHead), 0, 0, {1, 0, 0}, false);
+  storing.finish({});
+  storing.run({{{0}, 0, {-1, 0, 1}, {0, 0, 0}, 0}}, {first(kRows * 2 * kHead)});
+
+  const int normed = tape.rms_norm(tape.input(kInputs), {values.begin(), values.begin() + kInputs / 3}, 1e-6f);
+  const int product = tape.add_bias(tape.multiply(matrix, normed), {values.begin(), values.begin() + kChannels});
+  const int gated = tape.add(tape.times(tape.silu(product), product), tape.scale(product, 0.5f));
+  const int qkv = tape.join({{gated, 1, 3 * kHead}, {normed, kInputs - kHead, kHead}});
+  const int mixed = tape.keep_outputs(tape.attend(qkv, 0, 2, {1, 0, 5}, true));
+  tape.finish({mixed, tape.gelu(mixed)});
+  const std::vector<Rows> results = tape.run({{{0}, kRows, {-1, 0, 1}, {0, 0, 0}, 2}}, {first(kRows * kInputs)});
+  expect(results[1].count == 2 && results[1].width == 2 * kHead, "a tape gives its outputs");
+  absorb(results[0].values.get(), 4 * kHead * sizeof(float));  // the other has the system's erfc
 }
 
 // Arguments are changed at random. Each call must either run or throw.
@@ -255,7 +263,7 @@ int main() {
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) check_passes(format);
     for (Format format : {Format::q8, Format::q4, Format::q5, Format::q4k, Format::q5k, Format::q6k})
       check_gguf_blocks(format);
-    check_operations();
+    check_tape();
     check_sampling();
     check_suffix_index();
     check_bad_arguments();

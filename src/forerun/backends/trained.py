@@ -3,23 +3,39 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows, output_rows
+from forerun.backends.base import Cache, CostHint, Rows
 from forerun.backends.pages import PagedCaches
 from forerun.models.config import Config
-from forerun.models.drafters.base import Arithmetic, Array, Memory
+from forerun.models.drafters.base import Arithmetic, Array, Memory, Network
 from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.tree import Floats
 
 
+class Job(NamedTuple):
+    """What the network does in one call. Equal jobs run the same operations."""
+
+    depth: int | None  # None only stores keys and values
+
+    def run(self, network: Network, a: Arithmetic, memory: Memory, state: Array, tokens: Any, kept: Any) -> list[Array]:
+        """A root starts from the target's states, as does any row after an early exit. The others take their parents'.
+
+        `kept` indexes the rows that are outputs, unless they all are.
+        """
+        if state is not None and (not self.depth or network.exits_early):
+            state = network.fuse(a, state)
+        if self.depth is None:
+            network.remember(a, memory, state, tokens)
+            return []
+        state = network.step(a, memory, state, tokens, self.depth)
+        state = state if kept is None else state[kept]
+        return [state, a.linear(network.read_out(a, state, self.depth), network.head(self.depth))]
+
+
 class TrainedBackend(PagedCaches, ABC):
     """A cache's tokens only name its slots, so that requests can share them. Room must be reserved for every call."""
-
-    _arithmetic: Arithmetic
 
     def __init__(self, drafter: TrainedDrafter, pages: int, idle_pages: int) -> None:
         super().__init__(pages, _core.PAGE_SLOTS, idle_pages)
@@ -32,37 +48,20 @@ class TrainedBackend(PagedCaches, ABC):
     def remember(self, caches: Sequence[Cache], tokens: Sequence[list[int]], states: Floats) -> None:
         """Commits a run of positions to each cache. `states` has the target's for all of them."""
         work = [Rows(cache, own, range(-1, len(own) - 1), 0) for cache, own in zip(caches, tokens, strict=True)]
-        a, network = self._arithmetic, self.network
-        network.remember(a, self._memory(work), network.fuse(a, self._to_device(states)), _tokens_of(work))
+        self._run(Job(None), work, states)
         for item in work:
             self.note_pending(item)
             self.commit(item.cache, item.tokens)
 
     def step(self, work: Sequence[Rows], inputs: Floats | None, depth: int) -> tuple[Floats, Floats]:
-        """The state of each row that is an output, and its logits over the drafter's vocabulary.
-
-        A root starts from the target's states, as does any row after an early exit. The others take their parents'.
-        """
-        a, network = self._arithmetic, self.network
-        state = None if inputs is None else self._to_device(inputs)
-        if state is not None and (depth == 0 or network.exits_early):
-            state = network.fuse(a, state)
-        state = network.step(a, self._memory(work), state, _tokens_of(work), depth)
-        if any(item.outputs < len(item.tokens) for item in work):
-            state = state[output_rows(work)]
-        logits = a.linear(network.read_out(a, state, depth), network.head(depth))
+        """The state of each row that is an output, and its logits over the drafter's vocabulary."""
+        states, logits = self._run(Job(depth if self.network.differs_by_depth else min(depth, 1)), work, inputs)
         for item in work:
             self.note_pending(item)
-        return self._to_host(state), self._to_host(logits)
+        return states, logits
 
     @abstractmethod
-    def _memory(self, work: Sequence[Rows]) -> Memory: ...
-
-    def _to_device(self, rows: Floats) -> Array:
-        return rows
-
-    def _to_host(self, rows: Array) -> Floats:
-        return np.asarray(rows)
+    def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]: ...
 
 
 class TrainedPlan(NamedTuple):
@@ -83,5 +82,5 @@ def weights_in_a_step(drafter: TrainedDrafter) -> int:
     return own + len(drafter.vocabulary) * network.width
 
 
-def _tokens_of(work: Sequence[Rows]) -> list[int]:
+def tokens_of(work: Sequence[Rows]) -> list[int]:
     return [token for item in work for token in item.tokens]

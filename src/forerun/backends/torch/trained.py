@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.backends.base import Cache, Embeddings, Rows
+from forerun.backends.base import Cache, Embeddings, Rows, output_rows
 from forerun.backends.torch.arithmetic import TorchArithmetic, Turns
 from forerun.backends.torch.attention import Sight, Store, mix
 from forerun.backends.torch.paged import compact, copy_page, segments_of
-from forerun.backends.trained import TrainedBackend, window_of
+from forerun.backends.trained import Job, TrainedBackend, tokens_of, window_of
 from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.tree import Floats
 
@@ -40,14 +40,15 @@ class TorchTrained(TrainedBackend):
             weights, lambda tokens, name: self._to_device(drafter.embed(tokens, name, table.rows))
         )
 
-    def _memory(self, work: Sequence[Rows]) -> "_Memory":
-        return _Memory(self.drafter, self._store, work if self.network.attention else (), self._like.device)
+    def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]:
+        memory = _Memory(self.drafter, self._store, work if self.network.attention else (), self._like.device)
+        state = None if inputs is None else self._to_device(inputs)
+        kept = output_rows(work) if any(item.outputs < len(item.tokens) for item in work) else None
+        results = job.run(self.network, self._arithmetic, memory, state, tokens_of(work), kept)
+        return [rows.float().cpu().numpy() for rows in results]
 
     def _to_device(self, rows: Floats) -> Tensor:
         return torch.from_numpy(rows).to(self._like)
-
-    def _to_host(self, rows: Tensor) -> Floats:
-        return rows.float().cpu().numpy()
 
     def _compact(self, cache: Cache, path: list[int]) -> None:
         compact(self._store, cache, path, self._like.device)

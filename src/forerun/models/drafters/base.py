@@ -8,7 +8,7 @@ from forerun.errors import check_integer
 from forerun.models.config import Config
 
 Array = Any
-"""[rows, width], of NumPy or PyTorch. Both add, multiply and slice alike."""
+"""[rows, width], of PyTorch or on a tape. Both add, multiply and slice columns alike."""
 
 Shapes = dict[str, tuple[int, ...]]
 Settings = Mapping[str, Any]
