@@ -2,6 +2,7 @@ import inspect
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,7 @@ import pytest
 import typer
 from tiny import REAL_MODEL
 
-from forerun import Engine, Sampling, parts
+from forerun import Engine, Recipe, Sampling, parts
 from forerun.cli.main import app, run
 from forerun.recipes.build import LENT
 from forerun.recipes.registry import PARTS, TERMS, VERIFIERS
@@ -87,6 +88,17 @@ def test_the_recipe_file_loads(target, draft, tmp_path):
     (tmp_path / "mine.toml").write_text(*blocks("toml"))
     output = Engine(target, "mine.toml", draft).generate("x", Sampling(min_tokens=9, max_tokens=9))
     assert len(output.stats.drafted_by["draft-model"]) == 3
+
+
+@pytest.mark.parametrize("code", [code for code in blocks("py") if "Recipe(" in code], ids=lambda _: "example")
+def test_the_recipes_in_python_run(code, deep, trained):
+    for name in ("code", "maths"):
+        shutil.copytree(trained("eagle3"), name)
+    *before, last = re.split("^(?=Recipe)", code, flags=re.MULTILINE)
+    names = {"Recipe": Recipe}
+    exec("".join([*before, "recipe = ", last]), names)
+    engine = Engine(deep, names["recipe"], deep if '"draft"' in code else None)
+    assert engine.generate("abc", Sampling(min_tokens=9, max_tokens=9)).stats.drafted
 
 
 def test_the_table_of_methods_is_the_commands(capsys):

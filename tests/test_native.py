@@ -72,7 +72,7 @@ def test_quantised_weights_are_cached_and_made_again_when_in_doubt(target, draft
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 def test_no_arguments_crash_the_native_code():
-    rng, outcomes = random.Random(0), {"ran": 0, "refused": 0}
+    rng, outcomes = random.Random(0), {"ran": 0, "refused": 0, "played": 0}
     arena, pool = _core.Arena(2**20), _core.Pool(2)
     store = _core.KvStore(_core.KvShape(Format.f16, 1, 1, 8), 2)
 
@@ -98,7 +98,27 @@ def test_no_arguments_crash_the_native_code():
         segment[rng.randrange(5)] = rng.choice([number, numbers])()
         program.run([(*segment, 0, 0)])
 
+    def value():
+        return rng.choice([rng.randrange(8), number()])
+
+    def finish_and_play():
+        with contextlib.suppress(ValueError, TypeError):
+            tape.finish([value()])
+        segment = [[0, 1], 30, [-1, 0, 0], [1, 2, 3], 2]
+        if rng.random() < 0.5:
+            segment[rng.randrange(5)] = rng.choice([number, numbers])()
+        tape.run([(*segment, 0, 0)], [np.ones(24, np.float32), rng.choice([np.ones(72, np.float32), array()])])
+        outcomes["played"] += 1
+
     calls = [
+        lambda: _core.Tape(rng.choice([pool, None]), rng.choice([store, None]), numbers(), number()).input(number()),
+        lambda: tape.multiply(matrix(), value()),
+        lambda: rng.choice([tape.add, tape.times, tape.scale])(value(), value()),
+        lambda: rng.choice([tape.silu, tape.gelu, tape.keep_outputs])(value()),
+        lambda: tape.rms_norm(value(), numbers(), number()),
+        lambda: tape.add_bias(value(), numbers()),
+        lambda: tape.join([(value(), number(), number())] * rng.randrange(3)),
+        lambda: tape.attend(1, number(), number(), number(), number(), rng.random() < 0.5),
         lambda: _core.Matrix(rng.choice([arena, None]), number(), Format.q4, number(), number()).unpack(number()),
         lambda: matrix().pack(number(), array(), rng.choice(list(Format))),
         lambda: _core.KvStore(_core.KvShape(rng.choice(list(Format)), number(), number(), number()), number()),
@@ -126,13 +146,16 @@ def test_no_arguments_crash_the_native_code():
         program = _core.Program(pool, store)
         for width in (8, 24, 16):
             program.buffer(width)
-        for call in [*rng.choices(calls, k=100), *[finish_and_run] * 10]:
+        tape = _core.Tape(pool, store, [1] * 4, 1)
+        for width in (8, 24):
+            tape.input(width)
+        for call in [*rng.choices(calls, k=140), *[finish_and_run, finish_and_play] * 10]:
             try:
                 call()
                 outcomes["ran"] += 1
             except (ValueError, TypeError, MemoryError):
                 outcomes["refused"] += 1
-    assert min(outcomes.values()) > 1000
+    assert min(outcomes.values()) > 200
 
 
 def test_idle_threads_sleep(target):

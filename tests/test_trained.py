@@ -1,9 +1,11 @@
 """Trained drafters in the engine."""
 
+import gc
 import random
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from drafters import PROMPT, assert_logits_match, batch_of, edit_json, logits_in
 from tiny import Scripted, Text, loop_of, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
+from forerun.backends import trained as trained_backends
+from forerun.backends.base import Rows
 from forerun.backends.torch import loader
 from forerun.cli.main import run
 from forerun.drafting.base import Outcome, Step
@@ -44,6 +48,7 @@ def nothing_is_held(engine):
 def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kind, backend, tmp_path, monkeypatch):
     folder = shutil.copytree(trained("eagle", "--objective", kind) if kind == "fspad" else trained(kind), "copy")
     edit_json(tmp_path / "copy/forerun.json", window=45)  # the text outgrows it
+    monkeypatch.setattr(trained_backends, "PREFILL_ROWS", 17)  # and the prompt is read in pieces
     if backend == "fixed shapes":
         monkeypatch.setattr(loader, "FIXED_SHAPE_DEVICES", {"cpu"})
     text, seen = logits_in_the_engine(deep, folder, 4, "native" if backend == "native" else "torch")
@@ -183,6 +188,24 @@ def test_an_interrupt_while_drafting_leaves_other_requests_sound(deep, trained, 
             finally:
                 sys.settrace(None)
         assert result(request.output) == result(expected)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_replaced_drafter_is_freed_at_once(deep, trained, backend):
+    first = LoadedModels(deep, backend=backend)
+    assert first.target
+    gc.disable()
+    try:
+        own, _ = first.with_draft(trained("eagle3"), lasting=False).load_trained("f32")
+        own.load()
+        cache = own.open([])
+        assert own.has_room(cache, 1)
+        own.step([Rows(cache, [1], [-1], 1)], np.ones((1, 3 * own.network.width), np.float32), 0)
+        watched = weakref.ref(own)
+        del own
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 def test_waiting_states_are_bounded_and_never_doubled():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows
+from forerun.backends.base import PREFILL_ROWS, Cache, CostHint, Rows
 from forerun.backends.pages import PagedCaches
 from forerun.models.config import Config
 from forerun.models.drafters.base import Arithmetic, Array, Memory, Network
@@ -45,13 +45,16 @@ class TrainedBackend(PagedCaches, ABC):
     def load(self) -> None:
         """Once the target has loaded, since it may borrow the target's head."""
 
-    def remember(self, caches: Sequence[Cache], tokens: Sequence[list[int]], states: Floats) -> None:
-        """Commits a run of positions to each cache. `states` has the target's for all of them."""
-        work = [Rows(cache, own, range(-1, len(own) - 1), 0) for cache, own in zip(caches, tokens, strict=True)]
-        self._run(Job(None), work, states)
-        for item in work:
-            self.note_pending(item)
-            self.commit(item.cache, item.tokens)
+    def remember(self, cache: Cache, tokens: list[int], states: Floats) -> None:
+        """Commits a run of positions from the target's states."""
+        # In pieces, since a call holds every intermediate value of its rows at once.
+        for first in range(0, len(tokens), PREFILL_ROWS):
+            own = tokens[first : first + PREFILL_ROWS]
+            self.has_room(cache, len(own))  # each commit gives back the pages that it has not filled
+            rows = Rows(cache, own, range(-1, len(own) - 1), 0)
+            self._run(Job(None), [rows], states[first : first + PREFILL_ROWS])
+            self.note_pending(rows)
+            self.commit(cache, own)
 
     def step(self, work: Sequence[Rows], inputs: Floats | None, depth: int) -> tuple[Floats, Floats]:
         """The state of each row that is an output, and its logits over the drafter's vocabulary."""

@@ -34,7 +34,7 @@ class NativeTrained(TrainedBackend):
         self._weights, self._pool, (self._table, self._head) = weights, pool, tables
         self._store = _core.KvStore(cache_shape(drafter, weights), pages)
         self._matrices: dict[str, _core.Matrix] = {}
-        self._recorded: dict[Job, Recorder] = {}
+        self._recorded: dict[Job, tuple[_core.Tape, list[str]]] = {}
 
     def load(self) -> None:
         if self._matrices:
@@ -49,19 +49,20 @@ class NativeTrained(TrainedBackend):
         self._matrices = matrices
 
     def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]:
-        recorded = self._recorded.get(job) or self._recorded.setdefault(job, self._record(job, inputs))
+        tape, tables = self._recorded.get(job) or self._recorded.setdefault(job, self._record(job, inputs))
         tokens, arrays = tokens_of(work), [] if inputs is None else [inputs.ravel()]
-        arrays += [self._embed(tokens, table).ravel() for table in recorded.tables]
-        return recorded.tape.run(list(map(segment_of, work)) if self.network.attention else (), arrays)
+        arrays += [self._embed(tokens, table).ravel() for table in tables]
+        return tape.run(list(map(segment_of, work)) if self.network.attention else (), arrays)
 
-    def _record(self, job: Job, inputs: Floats | None) -> Recorder:
+    def _record(self, job: Job, inputs: Floats | None) -> tuple[_core.Tape, list[str]]:
+        """And the tables whose embeddings it takes. The recorder refers to this object, so it must not be kept."""
         rope = config.attention[0].rope if (config := self.network.attention) else None
         tape = _core.Tape(self._pool, self._store, *((rope.frequencies, rope.scale) if rope else ((), 1)))
         recorder = Recorder(tape, self.drafter, self._matrices, self._vectors, self._embed)
         state = None if inputs is None else recorder.input(inputs.shape[1])
         results = job.run(self.network, recorder, recorder, state, None, OUTPUTS if config else None)
         tape.finish([value.number for value in results])
-        return recorder
+        return tape, recorder.tables
 
     def _embed(self, tokens: Sequence[int], table: str) -> Floats:
         return self.drafter.embed(tokens, table, self._table.rows)

@@ -36,8 +36,9 @@ class TorchTrained(TrainedBackend):
         weights |= {
             f"{name}.weight": self._to_device(drafter.head_rows(name, head.rows)) for name in self.network.heads
         }
+        like = self._like  # a reference to this object would keep a replaced drafter until the next collection
         self._arithmetic = TorchArithmetic(
-            weights, lambda tokens, name: self._to_device(drafter.embed(tokens, name, table.rows))
+            weights, lambda tokens, name: torch.from_numpy(drafter.embed(tokens, name, table.rows)).to(like)
         )
 
     def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]:

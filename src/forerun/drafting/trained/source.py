@@ -6,7 +6,7 @@ from pathlib import PurePath
 import numpy as np
 
 from forerun import _core
-from forerun.backends.base import PREFILL_ROWS, Cache, Layered, Rows
+from forerun.backends.base import Cache, Layered, Rows
 from forerun.drafting.base import Ask, Guesses, Source, Subject
 from forerun.drafting.from_logits import guesses_from
 from forerun.drafting.resources import Resources
@@ -113,7 +113,6 @@ class Trained(Source):
     def _catch_up(self, subjects: Iterable[Subject]) -> set[Subject]:
         """Has the drafter read each text up to its root. Returns those that there was room for."""
         backend, shift, ready = self.backend, self._network.shift, set()
-        runs: list[tuple[Cache, list[int], Floats]] = []
         for subject in subjects:
             reading = self._readings[subject]
             if reading.length == len(subject.tokens):
@@ -127,14 +126,9 @@ class Trained(Source):
                 if not backend.has_room(cache := reading.cache, reading.end - reading.first):
                     continue
                 first, states = reading.take(leaving=shift)
-                runs.append((cache, subject.tokens[first + shift : reading.end], states))
+                backend.remember(cache, subject.tokens[first + shift : reading.end], states)
+            reading.length = len(subject.tokens)
             ready.add(subject)
-        short = [run for run in runs if len(run[1]) <= PREFILL_ROWS]
-        for group in filter(None, (short, *([run] for run in runs if len(run[1]) > PREFILL_ROWS))):
-            caches, tokens, parts = zip(*group, strict=True)
-            backend.remember(caches, tokens, np.concatenate(parts))
-        for subject in ready:
-            self._readings[subject].length = len(subject.tokens)
         return ready
 
     def _settle(self, reading: Reading) -> None:
