@@ -148,6 +148,14 @@ def test_several_drafters_combine(deep, trained, tmp_path, how):
     assert "trained eagle3" in named and "trained hydra" in named and nothing_is_held(engine)
 
 
+def test_under_auto_the_sibling_stays_beside_a_trained_drafter(deep, trained, monkeypatch):
+    monkeypatch.setattr("forerun.models.model.Model.small_sibling", str(deep))
+    engine = Engine(deep, "auto", trained("eagle3"))
+    outputs = engine.generate_batch(PROMPTS, SAMPLINGS)
+    assert list(map(result, outputs)) == list(map(result, Engine(deep, "off").generate_batch(PROMPTS, SAMPLINGS)))
+    assert "trained costs" in engine.explain() and "draft-model costs" in engine.explain() and nothing_is_held(engine)
+
+
 def test_sampled_guesses_pass_the_audit(deep, trained, tmp_path):
     (tmp_path / "mine.toml").write_text(
         'verifier = "rejection"\n[drafter]\npart = "chain"\nlength = 3\nsources = [{part = "trained", sample = true}]'

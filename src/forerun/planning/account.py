@@ -1,5 +1,6 @@
 """What one source costs, and how often it is worth it."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,7 @@ _PROBING_SHARE = 0.005
 _REINVESTED = 0.05
 _FADING = 0.98
 _PRIOR_TRIALS = 3.0
+_RESTING_FADING, _FEWEST_TRIALS = 0.99, 0.25
 _TIMINGS_WORTH_KEEPING = 4
 # Learning from a timing takes a third as long as a small drafter's step, so once they are many, most are let go.
 _MANY_TIMINGS, _STEPS_PER_TIMING, _USUAL_ROWS = 32, 5, 8
@@ -39,6 +41,17 @@ class Account:
     def rescue_rate(self) -> float:
         """How often it has the target's token when the sources that cost less do not."""
         return self._rescues / self._trials
+
+    @property
+    def hoped_rate(self) -> float:
+        """An upper bound on that, so that a rival of which little is known gets a turn."""
+        return min(1, self.rescue_rate + 0.5 / math.sqrt(self._trials))
+
+    def rest(self) -> None:
+        """Another model has the step, so what is known of this one grows older."""
+        self.decisions["rested: another drafter gives tokens sooner"] += 1
+        if self._trials > _FEWEST_TRIALS:
+            self._rescues, self._trials = _RESTING_FADING * self._rescues, _RESTING_FADING * self._trials
 
     def is_worth_asking(self, token_seconds: float, on_its_own_line: bool) -> bool:
         """For a table, where a right guess would save `token_seconds`. Only about half of those get a row."""

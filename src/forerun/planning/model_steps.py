@@ -1,4 +1,6 @@
-"""Whether one more step of a draft model pays."""
+"""Which draft model drafts, and whether one more step of it pays."""
+
+from collections.abc import Sequence
 
 from forerun.drafting.base import Subject
 from forerun.planning.account import Account
@@ -12,7 +14,34 @@ _CATCH_UP_MARGIN = 1.5
 _SMALL_BACKLOG = 12
 
 
-def run_model_step(account: Account, search: Search, plain_seconds: float) -> bool:
+def draft_with_a_model(
+    models: Sequence[Account], tables: Sequence[Account], search: Search, plain_seconds: float
+) -> None:
+    """The first that is worth a step has the whole tree, since a second would mostly find the same tokens again."""
+    if len(models) > 1:
+        models = sorted(models, key=lambda account: _hoped_token_seconds(account, search, plain_seconds))
+    for place, account in enumerate(models, 1):
+        while _run_step(account, search, plain_seconds):
+            search.select(tables)
+        if account.asks:
+            for rival in models[place:]:
+                rival.rest()
+            return
+
+
+def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float) -> float:
+    """0 for a model that is ready for none of the texts: it goes first, or it would never be probed."""
+    assert account.costs
+    backlogs, context = [account.source.backlog(subject) for subject in search.subjects], _mean_length(search)
+    if not any(ready := _ready(account, search, backlogs, plain_seconds)):
+        return 0
+    unread = sum(backlog or 0 for backlog, is_ready in zip(backlogs, ready, strict=True) if is_ready)
+    catching_up = account.costs.seconds(1 + unread, context) - account.costs.seconds(1, context)
+    said = min(len(subject.tokens) - subject.prompt_length for subject in search.subjects)
+    return _token_seconds(account, account.hoped_rate, search, plain_seconds) + catching_up / (_HORIZON + said)
+
+
+def _run_step(account: Account, search: Search, plain_seconds: float) -> bool:
     """Asks the model about every chosen node that is worth a row of it, so it checks the tables' guesses too."""
     assert account.costs
     subjects, first = search.subjects, not account.asks
@@ -20,12 +49,8 @@ def run_model_step(account: Account, search: Search, plain_seconds: float) -> bo
     if backlogs.count(None) == len(backlogs):
         account.decisions["skipped: it does not serve a text of this length"] += first
         return False
-    context = sum(len(subject.tokens) for subject in subjects) / len(subjects)
-    step_seconds = account.costs.seconds(len(subjects), context, len(subjects))
-    ready = [
-        backlog is not None and _catching_up_pays(account, search, sequence, backlog, step_seconds, plain_seconds)
-        for sequence, backlog in enumerate(backlogs)
-    ]
+    context = _mean_length(search)
+    ready = _ready(account, search, backlogs, plain_seconds)
     picks, gain = _worth_asking(account, search, ready, context)
     sequences = {pick.sequence for pick in picks}
     rows = len(picks) + sum(min(1, backlogs[sequence] or 0) for sequence in sequences)  # each has a token to catch up
@@ -108,17 +133,32 @@ def _has_read_parent(account: Account, search: Search, pick: Pick) -> bool:
     return parent.forced or account in parent.asked
 
 
-def _catching_up_pays(
-    account: Account, search: Search, sequence: int, backlog: int, step_seconds: float, plain_seconds: float
-) -> bool:
+def _mean_length(search: Search) -> float:
+    return sum(len(subject.tokens) for subject in search.subjects) / len(search.subjects)
+
+
+def _token_seconds(account: Account, chance: float, search: Search, plain_seconds: float) -> float:
+    """Under the best plain chain."""
+    assert account.costs
+    batch = len(search.subjects)
+    step_seconds = account.costs.seconds(batch, _mean_length(search), batch)
+    guess_seconds = step_seconds + batch * search.row_price(batch) / search.rate
+    return min((plain_seconds + n * guess_seconds) / sum(chance**i for i in range(n + 1)) for n in (0, 1, 2, 4))
+
+
+def _ready(account: Account, search: Search, backlogs: list[int | None], plain_seconds: float) -> list[bool]:
+    return [
+        backlog is not None and _catching_up_pays(account, search, sequence, backlog, plain_seconds)
+        for sequence, backlog in enumerate(backlogs)
+    ]
+
+
+def _catching_up_pays(account: Account, search: Search, sequence: int, backlog: int, plain_seconds: float) -> bool:
     assert account.costs
     if backlog <= _SMALL_BACKLOG:
         return True
     subject, batch = search.subjects[sequence], len(search.subjects)
-    # The seconds for each token under the best plain chain.
-    guess_seconds = step_seconds + batch * search.row_price(batch) / search.rate
-    chance = account.rescue_rate
-    per_token = min((plain_seconds + n * guess_seconds) / sum(chance**i for i in range(n + 1)) for n in (0, 1, 2, 4))
+    per_token = _token_seconds(account, account.rescue_rate, search, plain_seconds)
     said = len(subject.tokens) - subject.prompt_length
     tables_alone = (said + 1) / (search.notes[sequence].steps + 2)  # tokens for each pass
     saving = (plain_seconds - per_token) / batch / tables_alone * min(subject.depth_limit, _HORIZON + said)

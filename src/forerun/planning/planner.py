@@ -9,7 +9,7 @@ from forerun.planning.account import Account
 from forerun.planning.calibration import Calibration, Estimate
 from forerun.planning.cost_file import CostFile
 from forerun.planning.costs import PassCosts
-from forerun.planning.model_steps import run_model_step
+from forerun.planning.model_steps import draft_with_a_model
 from forerun.planning.nap import Nap
 from forerun.planning.search import Notes, Pick, Search
 from forerun.tree import DraftTree
@@ -92,8 +92,7 @@ class Planner(Drafter):
         self._search = search
         self._probe_tables(search)
         search.select(self._tables)
-        while any(run_model_step(account, search, self._plain_seconds) for account in self._models):
-            search.select(self._tables)
+        draft_with_a_model(self._models, self._tables, search, self._plain_seconds)
         if not self._other_rows:  # a shared pass is not timed
             self._probe_rows(search, context)
             if self._needs_a_plain_timing(search, context):

@@ -10,6 +10,7 @@ from forerun.bench.report import Report
 from forerun.cluster.shares import Cluster
 from forerun.models.drafters.decision import KINDS as DECISIONS
 from forerun.recipes.catalogue import NAMED
+from forerun.recipes.named.defaults import AUTO_WITHOUT_RIVALS
 from forerun.recipes.named.method import GIVEN, chain, part
 from forerun.recipes.recipe import Recipe
 from forerun.training.decisions import DecisionRun
@@ -67,6 +68,6 @@ def _measure(session: Session, recipe: str, seconds: float) -> Report:
     recipes = [
         *([fixed] if recipe in DECISIONS else ()),
         NAMED[recipe],
-        *([] if recipe == "adaeagle" else [NAMED["auto"]]),
+        *([] if recipe == "adaeagle" else [Recipe(name="auto, it alone", drafter=AUTO_WITHOUT_RIVALS)]),
     ]
     return race(models, recipes, session.prompts.held_out, min(128, plan.max_tokens), has_time)

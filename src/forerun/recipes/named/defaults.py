@@ -1,6 +1,6 @@
 """The two that users start with."""
 
-from forerun.recipes.named.method import SUFFIX, method, part
+from forerun.recipes.named.method import SUFFIX, Table, method, part
 
 # For a model with no small sibling. A view that could not pay at any length of text is left out.
 _WITHOUT_A_COPY = [
@@ -20,16 +20,20 @@ _VIEWS = [
 ]
 _MODEL = part("draft-model", vocabulary=2**16, optional=True, otherwise=_VIEWS)
 _TRAINED = part("trained", optional=True, otherwise=[_MODEL])
-_SOURCES = [
-    part("prediction"),
-    SUFFIX,
-    part("consensus"),
-    part("recycling"),
-    part("datastore", optional=True),
-    part("estimated", source=_TRAINED, optional=True, otherwise=[_TRAINED]),
-]
+_TABLES = [part("prediction"), SUFFIX, part("consensus"), part("recycling"), part("datastore", optional=True)]
+
+
+def _planner(*without_a_head: Table) -> Table:
+    """A decision head was trained beside one drafter, so that one has no rival."""
+    estimated = part("estimated", source=_TRAINED, optional=True, otherwise=list(without_a_head))
+    return part("planner", sources=[*_TABLES, estimated])
+
+
+# A short training gives a drafter that is slower than the sibling or the view, so these stay as its rivals.
+_AUTO = _planner(part("trained", optional=True), _MODEL)
+AUTO_WITHOUT_RIVALS = _planner(_TRAINED)
 
 METHODS = [
-    method("auto", part("planner", sources=_SOURCES), "Whatever pays at each step, from every source that there is"),
+    method("auto", _AUTO, "Whatever pays at each step, from every source that there is"),
     method("off", part("none"), "Plain decoding"),
 ]
