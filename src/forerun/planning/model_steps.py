@@ -124,7 +124,7 @@ def _worth_asking(account: Account, search: Search, ready: list[bool], context: 
         if len(picks) == len(own_prices) or worth - row_price / 2 <= search.rate * own_prices[len(picks)]:
             break
         picks.append(pick)
-        gain += max(0, worth - row_price) * spot.uncovered
+        gain += max(0, worth - account.source.option_value * row_price) * spot.uncovered  # each option needs a row
     return picks, gain
 
 
