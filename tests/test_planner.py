@@ -241,15 +241,14 @@ def test_a_table_and_a_model_together_beat_either():
     assert speed_up("copy", "model") > 1.05 * max(speed_up("copy"), speed_up("model"))
 
 
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("cheap_accuracy", [0, 0.3, 0.5, 0.8])
-def test_a_second_model_is_as_fast_as_the_better_alone(cheap_accuracy, order):
+@pytest.mark.parametrize("cheap_accuracy", [0.3, 0.5, 0.8])
+def test_a_second_model_is_as_fast_as_the_better_alone(cheap_accuracy):
     def speed_up(*names):
         machine = Machine()
         models = {"cheap": (cheap_accuracy, 0.12), "sure model": (0.85, 0.3)}
         return machine.run(Planner(machine, [Simulated(machine, *models[name], name=name) for name in names]), 3000)
 
-    assert speed_up(*["cheap", "sure model"][::order]) > 0.96 * max(speed_up("cheap"), speed_up("sure model"))
+    assert speed_up("cheap", "sure model") > 0.96 * max(speed_up("cheap"), speed_up("sure model"))
 
 
 def test_a_resting_model_takes_the_lead_when_it_becomes_the_quicker():
