@@ -43,7 +43,7 @@ class NativeLoader:
         config = self._config
         return CostHint(
             reading=self.weight_bytes(self.packed) / _BANDWIDTH,
-            row=self._count_weights() / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE),
+            row=self._weight_count / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE),
             slot=self.page_bytes / _core.PAGE_SLOTS / 15e9,
             pair=2 * config.layers * config.heads * config.head_dim / 75e9,
         )
@@ -89,9 +89,8 @@ class NativeLoader:
 
     def weight_bytes(self, packed: str) -> int:
         if self._model.declared_format is None and packed in ("auto", self._stored):  # a mix of types
-            stacks = decoder.find_stacks(self._config, self._model.checkpoint).values()
-            return sum(stack.packed_bytes("auto") for stack in stacks)
-        return self._count_weights() * _core.Matrix.bytes_for(_core.Format[packed], 2**15, 2**15) // 2**30
+            return self._stored_bytes
+        return self._weight_count * _core.Matrix.bytes_for(_core.Format[packed], 2**15, 2**15) // 2**30
 
     def _check_fits(self, packed: str) -> None:
         if (size := self.weight_bytes(packed)) > (free := free_memory()):
@@ -100,6 +99,12 @@ class NativeLoader:
                 f"{self._model.name} needs {format_size(size)} of memory and {format_size(free)} is free: {advice}"
             )
 
-    def _count_weights(self) -> int:
+    @cached_property
+    def _stored_bytes(self) -> int:
+        stacks = decoder.find_stacks(self._config, self._model.checkpoint).values()
+        return sum(stack.packed_bytes("auto") for stack in stacks)
+
+    @cached_property
+    def _weight_count(self) -> int:
         shapes = decoder.matrix_shapes(self._config).values()
         return sum(math.prod(shape) for parts in shapes for shape in parts.values())
