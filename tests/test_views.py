@@ -12,6 +12,7 @@ from tiny import REAL_MODEL, Text, all_pages_free, loop_of, of_family, reference
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends.base import Rows
+from forerun.backends.native import decoder
 from forerun.backends.native.sketch import View
 from forerun.backends.native.views import Views
 from forerun.drafting.base import Ask
@@ -274,3 +275,10 @@ def test_auto_goes_on_if_the_copy_cannot_be_made(monkeypatch):
     engine = Engine(REAL_MODEL)
     assert "4-bit copy" not in engine._decoder.models.describe_memory(1)
     assert "coarse-view" not in engine.generate("Once", Sampling(max_tokens=20, min_tokens=20)).stats.drafted_by
+
+
+def test_pricing_the_views_does_not_recount_the_weights(deep, monkeypatch):
+    shapes, calls = decoder.matrix_shapes, []
+    monkeypatch.setattr(decoder, "matrix_shapes", lambda config: calls.append(config) or shapes(config))
+    Engine(deep)
+    assert 0 < len(calls) < 20
