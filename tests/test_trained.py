@@ -156,6 +156,26 @@ def test_under_auto_the_sibling_stays_beside_a_trained_drafter(deep, trained, mo
     assert "trained costs" in engine.explain() and "draft-model costs" in engine.explain() and nothing_is_held(engine)
 
 
+@pytest.mark.parametrize("kind", ["eagle3", "kangaroo"])
+def test_a_view_and_a_trained_drafter_may_take_turns(deep, trained, kind, monkeypatch):
+    dice = random.Random(0)
+    monkeypatch.setattr("forerun.planning.model_steps._hoped_token_seconds", lambda *_: dice.random())
+    monkeypatch.setattr("forerun.planning.model_steps._worth_asking", ask_about_two_levels)
+    monkeypatch.setattr("forerun.planning.nap.Nap.skips", lambda _: False)
+    planner = part("planner", sources=[part("trained"), part("view", coarse_weights=True)])
+    engine = Engine(deep, Recipe(drafter=planner), trained(kind))
+    outputs = engine.generate_batch(PROMPTS, SAMPLINGS)
+    assert list(map(result, outputs)) == list(map(result, Engine(deep, "off").generate_batch(PROMPTS, SAMPLINGS)))
+    assert engine.explain().count(": drafted.") == 2 and nothing_is_held(engine)
+
+
+def ask_about_two_levels(account, search, ready, context):
+    """Whatever the clock says."""
+    picks = [pick for pick in search.picks if ready[pick.sequence] and len(pick.branch) < 2]
+    picks = [pick for pick in picks if len(pick.branch) < search.subjects[pick.sequence].depth_limit]
+    return [pick for pick in picks if account not in search.spot(pick).asked], 1e9
+
+
 def test_sampled_guesses_pass_the_audit(deep, trained, tmp_path):
     (tmp_path / "mine.toml").write_text(
         'verifier = "rejection"\n[drafter]\npart = "chain"\nlength = 3\nsources = [{part = "trained", sample = true}]'

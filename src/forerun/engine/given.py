@@ -57,7 +57,8 @@ class Given:
                 model.checkpoint = replace(model.checkpoint, is_passing=True)
             return model
         if (name := self._target.small_sibling) is None:
-            raise UnavailableError(f"no small sibling of {self._target.name} is known: name one with draft", True)
+            advice = f"no small sibling of {self._target.name} is known: name one with draft"
+            raise UnavailableError(advice, worth_a_notice=not self.trained)
         sibling = Model(name)
         if sibling.repository and sibling.repository.has_weights_to_download:
             log.warning("Fetching %s to draft with. To go without, name another draft, or speculate with suffix.", name)
