@@ -22,6 +22,8 @@ from forerun.planning.calibration import Vote, collect_votes
 from forerun.planning.priors import neutral_weights, prior_key
 from forerun.planning.search import GUESSES
 from forerun.recipes.catalogue import NAMED
+from forerun.recipes.named.defaults import AUTO_WITHOUT_RIVALS
+from forerun.recipes.recipe import Recipe
 from forerun.replay.playback import ReplayedModels
 from forerun.replay.trace import read_trace
 from forerun.sampling.options import Sampling
@@ -95,7 +97,7 @@ def main() -> None:
         model, drafter, prompts = arguments.trained
         live: dict[tuple[bool, tuple[str, ...]], list[Case]] = defaultdict(list)
         for temperature in (0, 0.8):
-            (decoder,) = make_decoders(LoadedModels(model, draft=drafter), [NAMED["auto"]])
+            (decoder,) = make_decoders(LoadedModels(model, draft=drafter), [Recipe(drafter=AUTO_WITHOUT_RIVALS)])
             survey(decoder, live)
             sampling = Sampling(temperature=temperature, seed=0, max_tokens=96)
             for request in make_requests(decoder, load_questions(Path(prompts)), sampling):

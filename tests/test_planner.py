@@ -263,6 +263,18 @@ def test_a_resting_model_takes_the_lead_when_it_becomes_the_quicker():
     assert machine.run(planner) > 1.4 * before and sure.calls < cheap.calls / 4
 
 
+def test_a_text_that_the_quicker_model_does_not_serve_goes_to_the_other():
+    machine = Machine(free_rows=64)
+    quick, slow = Simulated(machine, 0.9, 0.01, name="quick"), Simulated(machine, 0.9, 0.02, name="slow")
+    texts = [Text([truth(n) for n in range(length)]) for length in (5, 10)]
+    quick.backlog = lambda text: 0 if text is texts[0] else None
+    quick.hope, slow.hope = 0.9, 0.7
+    planner = Planner(machine, [slow, quick])
+    machine.run(planner, tokens=100)
+    quick.guess, slow.guess = (lambda asks, _, token=token: [Guesses([token], [0.9]) for _ in asks] for token in (1, 2))
+    assert [set(tree.tokens[1:]) for tree in planner.propose(texts)] == [{1}, {2}]
+
+
 def test_costs_are_kept_for_the_next_start(tmp_path):
     def first_rows():
         machine = Machine(row=0.8, path=tmp_path / "costs.json")

@@ -14,6 +14,8 @@ from forerun.models.gguf.files import is_gguf
 from forerun.models.model import Live, Model, ModelName
 from forerun.models.repository import Repository
 
+_WITHOUT_A_SIBLING = "name another draft, or speculate with suffix"
+
 log = logging.getLogger("forerun")
 
 
@@ -61,7 +63,8 @@ class Given:
             raise UnavailableError(advice, worth_a_notice=not self.trained)
         sibling = Model(name)
         if sibling.repository and sibling.repository.has_weights_to_download:
-            log.warning("Fetching %s to draft with. To go without, name another draft, or speculate with suffix.", name)
+            way = f"speculate with {self.trained.network.kind}" if self.trained else _WITHOUT_A_SIBLING
+            log.warning("Fetching %s to draft with. To go without, %s.", name, way)
         return sibling
 
     @cached_property

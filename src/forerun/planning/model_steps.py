@@ -17,16 +17,18 @@ _SMALL_BACKLOG = 12
 def draft_with_a_model(
     models: Sequence[Account], tables: Sequence[Account], search: Search, plain_seconds: float
 ) -> None:
-    """The first that is worth a step has the whole tree, since a second would mostly find the same tokens again."""
+    """The first that is worth a step has a text's whole tree: a second would mostly find the same tokens again."""
     if len(models) > 1:
         models = sorted(models, key=lambda account: _hoped_token_seconds(account, search, plain_seconds))
-    for place, account in enumerate(models, 1):
-        while _run_step(account, search, plain_seconds):
+    taken = set[int]()
+    for account in models:
+        if len(taken) == len(search.subjects):
+            account.rest()
+            continue
+        while _run_step(account, search, taken, plain_seconds):
             search.select(tables)
-        if account.asks:
-            for rival in models[place:]:
-                rival.rest()
-            return
+        if account.asks and account is not models[-1]:
+            taken |= {pick.sequence for pick in search.picks if account in search.spot(pick).asked}
 
 
 def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float) -> float:
@@ -41,11 +43,11 @@ def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float)
     return _token_seconds(account, account.hoped_rate, search, plain_seconds) + catching_up / (_HORIZON + said)
 
 
-def _run_step(account: Account, search: Search, plain_seconds: float) -> bool:
+def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: float) -> bool:
     """Asks the model about every chosen node that is worth a row of it, so it checks the tables' guesses too."""
     assert account.costs
     subjects, first = search.subjects, not account.asks
-    backlogs = [account.source.backlog(subject) for subject in subjects]
+    backlogs = [None if n in taken else account.source.backlog(subject) for n, subject in enumerate(subjects)]
     if backlogs.count(None) == len(backlogs):
         account.decisions["skipped: it does not serve a text of this length"] += first
         return False

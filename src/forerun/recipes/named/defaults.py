@@ -24,12 +24,12 @@ _TABLES = [part("prediction"), SUFFIX, part("consensus"), part("recycling"), par
 
 
 def _planner(*without_a_head: Table) -> Table:
-    """A decision head was trained beside one drafter, so that one has no rival."""
+    """A head that estimates acceptance was trained beside one drafter, so that one has no rival."""
     estimated = part("estimated", source=_TRAINED, optional=True, otherwise=list(without_a_head))
     return part("planner", sources=[*_TABLES, estimated])
 
 
-# A short training gives a drafter that is slower than the sibling or the view, so these stay as its rivals.
+# A short training may give a drafter that is slower than the sibling or the view, so these stay as its rivals.
 _AUTO = _planner(part("trained", optional=True), _MODEL)
 AUTO_WITHOUT_RIVALS = _planner(_TRAINED)
 
