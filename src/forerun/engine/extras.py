@@ -16,3 +16,4 @@ class Extras:
     markers: frozenset[int] = frozenset()  # special tokens to keep in the text
     score_prompt: bool = False
     ignore_end: bool = False
+    tenant: str = ""  # requests of one tenant share one turn in the scheduler; for the server it is the API key

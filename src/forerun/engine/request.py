@@ -55,6 +55,7 @@ class Request:
             sampling, self.tokens, vocab_size, self.end_tokens, extras.sample_index, grammar, reading.form
         )
         self.owner, self.speculates, self.prediction = extras.owner, extras.speculate, extras.prediction
+        self.tenant = extras.tenant
         self.siblings: Sequence[list[int]] = ()
         self.prompt_logprobs: list[logprobs.Logprob] = []  # from the second token on
         self._scores_prompt = extras.score_prompt
