@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -11,29 +12,65 @@ from typing import Any, BinaryIO
 
 from forerun.errors import ForerunError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# The encodings in which spreadsheets and editors save text, when not in UTF-8. Each list has the commonest first.
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_CODE_PAGES = [
+    *("cp1252", "cp1251", "mac_roman", "cp1250"),
+    *("cp932", "gb18030", "cp949", "cp950"),
+    *("cp1253", "cp1254", "cp1255", "cp1256"),
+]
+
+log = logging.getLogger("forerun")
 
 
-def decode_text(data: bytes, origin: object, errors: str = "strict") -> str:
-    """UTF-8, or what a byte-order mark announces, with any style of line ending."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding, errors)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ForerunError(f"{origin}, line {line}, is not UTF-8 text: save it as UTF-8") from None
-    if "\0" in text:
-        raise ForerunError(f"{origin} is binary, or UTF-16 without a byte-order mark: save it as UTF-8")
+def decode_text(data: bytes, origin: object, errors: str = "strict", code_pages: bool = True) -> str:
+    """The text, with any style of line ending turned into a line feed. A guess at a code page is logged.
+
+    Turn `code_pages` off for a format that is Unicode by its specification, such as JSON or TOML.
+    `errors` is for the stray bytes of a file that is otherwise UTF-8, as in `bytes.decode`.
+    """
+    if b"\0" in data or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = _detect(data, origin, _WIDE_ENCODINGS)
+    elif code_pages and not _is_mostly_utf8(data):
+        text = _detect(data, origin, _CODE_PAGES)
+    else:
+        try:
+            text = data.removeprefix(codecs.BOM_UTF8).decode("utf-8", errors)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise ForerunError(f"{origin}, line {line}, is not UTF-8 text: save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _is_mostly_utf8(data: bytes) -> bool:
+    """A few stray bytes must not get the rest of a UTF-8 file read in a code page."""
+    text = data.decode("utf-8", "ignore")
+    stray_bytes = len(data) - len(text.encode())
+    wide_characters = len(text) - len(text.encode("ascii", "ignore"))
+    return data.startswith(codecs.BOM_UTF8) or stray_bytes <= wide_characters
+
+
+def _detect(data: bytes, origin: object, encodings: list[str]) -> str:
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(data, cp_isolation=encodings, preemptive_behaviour=False)
+    # Short texts often read equally well in several encodings. The commonest of them is the likeliest.
+    ranked = [(match.chaos, encodings.index(name)) for match in matches for name in match.could_be_from_charset]
+    encoding = encodings[min(ranked)[1]] if ranked else None
+    text = data.decode(encoding) if encoding else None
+    if text is None or "\0" in text:
+        raise ForerunError(f"{origin} is binary, or text in an unknown encoding: save it as UTF-8")
+    if encoding in _CODE_PAGES:
+        sample = next((line for line in text.splitlines() if not line.isascii()), "")
+        log.warning(
+            "%s is not UTF-8, so it is read as %s: %.80r. If that is wrong, save it as UTF-8", origin, encoding, sample
+        )
+    return text.removeprefix("\ufeff")
+
+
 def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path)
+    """For JSON, TOML and templates, which are Unicode. For a person's own text, use `decode_text`."""
+    return decode_text(read_bytes(path), path, code_pages=False)
 
 
 def read_bytes(path: Path) -> bytes:

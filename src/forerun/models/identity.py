@@ -1,0 +1,147 @@
+"""Digests of models and files by their content, for caches and unfinished jobs.
+
+A large file is read whole once. Its digest is then remembered in the cache folder until the file changes.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.files import atomic_writer, cache_folder, read_json_object
+from forerun.machine import default_threads, format_size
+from forerun.models.model import Model
+from forerun.models.repository import ADAPTER, Repository
+from forerun.models.safetensors_files import shard_names
+
+# Beside the weights, the files that can change an answer. A folder's other files may come and go.
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+_ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors")
+
+# Threads hash a file's segments side by side. Unfinished jobs hold digests, so this size must never change.
+_SEGMENT_BYTES = 2**25
+_READ_BYTES = 2**20
+# A smaller file is hashed in a few milliseconds, so its digest is not remembered.
+_REMEMBERED_BYTES = 2**22
+# A larger one takes long enough to deserve a notice.
+_ANNOUNCED_BYTES = 2**30
+_SAMPLES = 16
+_SAMPLE_BYTES = 4096
+# The ticks of file systems' clocks, in seconds: FAT's is the longest, and those with fractions follow the kernel's.
+_COARSE_TICK = 2.0
+_FINE_TICK = 0.02
+
+log = logging.getLogger("forerun")
+
+
+def model_identity(model: Model) -> str:
+    """A digest of the model's weights, settings, tokenizer, templates and adapter, the same wherever it is copied.
+
+    Downloads the weights. Raises ForerunError for a model that the caller loaded itself, which has no files.
+    """
+    if model.live:
+        raise ForerunError(f"{model.name} is loaded in PyTorch, so it has no files to be known by: give its folder")
+    if model.repository is None:
+        return files_identity(model.checkpoint.paths)  # a GGUF file holds everything
+    weights = files_identity(map(model.repository.fetch, shard_names(model.repository)))
+    settings = _named_digests(model.repository, _SETTINGS_FILES)
+    adapter = _named_digests(model.adapter, _ADAPTER_FILES + _SETTINGS_FILES) if model.adapter else {}
+    return _sha256(json.dumps([weights, settings, adapter], sort_keys=True).encode())
+
+
+def files_identity(paths: Iterable[Path]) -> str:
+    """A digest of the files' contents, in order. Their names and times do not count."""
+    return _sha256(" ".join(map(_file_digest, paths)).encode())
+
+
+def _named_digests(repository: Repository, names: Iterable[str]) -> dict[str, str]:
+    return {name: _file_digest(repository.fetch(name)) for name in names if repository.has(name)}
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size < _REMEMBERED_BYTES:
+                return _hash_file(file.fileno())
+            return _remembered_digest(path, file.fileno())
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _remembered_digest(path: Path, descriptor: int) -> str:
+    note_path = cache_folder() / "digests" / f"{_sha256(os.fsencode(path.resolve()))[:24]}.json"
+    signature = _signature(descriptor)
+    with suppress(ForerunError):
+        note = read_json_object(note_path)
+        if note.get("signature") == signature and isinstance(note.get("digest"), str):
+            return str(note["digest"])
+    state = os.fstat(descriptor)
+    if state.st_size >= _ANNOUNCED_BYTES:
+        log.info("Computing the checksum of %s, once (%s)", path, format_size(state.st_size))
+    _wait_for_next_tick(state.st_ctime_ns)
+    digest = _hash_file(descriptor)
+    if _signature(descriptor) != signature:
+        raise ForerunError(f"{path} changed while it was being read: try again")
+    with suppress(ForerunError), atomic_writer(note_path, durable=False) as file:
+        file.write(json.dumps({"signature": signature, "digest": digest}).encode())
+    return digest
+
+
+def _signature(descriptor: int) -> list[int | str]:
+    """Changes whenever the file does. `cp -p` and archives restore the time of modification, but cannot set ctime.
+
+    The samples are for file systems that keep no true ctime, such as FAT and mounted buckets.
+    """
+    state = os.fstat(descriptor)
+    offsets = (state.st_size * index // _SAMPLES for index in range(_SAMPLES))
+    samples = b"".join(os.pread(descriptor, _SAMPLE_BYTES, offset) for offset in offsets)
+    return [state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino, _sha256(samples)]
+
+
+def _wait_for_next_tick(changed_ns: int) -> None:
+    """A second write within one tick leaves ctime as it is, so a file is hashed only once that tick is over."""
+    tick = _FINE_TICK if changed_ns % 10**9 else _COARSE_TICK
+    age = max(0.0, time.time() - changed_ns / 1e9)
+    if age < tick:
+        time.sleep(tick - age)
+
+
+def _hash_file(descriptor: int) -> str:
+    size = os.fstat(descriptor).st_size
+    starts = range(0, size, _SEGMENT_BYTES)
+    hash_segment = partial(_hash_segment, descriptor, size)
+    if len(starts) <= 1:
+        return _sha256(b"".join(map(hash_segment, starts)))
+    with ThreadPoolExecutor(default_threads()) as executor:
+        return _sha256(b"".join(executor.map(hash_segment, starts)))
+
+
+def _hash_segment(descriptor: int, file_size: int, start: int) -> bytes:
+    digest = hashlib.sha256()
+    for offset in range(start, min(start + _SEGMENT_BYTES, file_size), _READ_BYTES):
+        digest.update(os.pread(descriptor, _READ_BYTES, offset))
+    return digest.digest()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
