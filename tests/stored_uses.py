@@ -1,0 +1,26 @@
+"""How the files in stored/ are used, both by the release that writes them and by each later one."""
+
+import json
+
+from tiny import REAL_MODEL
+
+from forerun import Sampling
+
+NETWORKS = ("eagle3", "eagle", "medusa", "hydra", "mlp-speculator", "redrafter", "kangaroo", "eesd", "parallel")
+HEADS = ("specdec++", "disco", "adaeagle")
+TRAINING = ["--model", "model", "--prompts", "prompts.txt", "--threads", 1, "--minutes", 0.01]
+TRAINING += ["--answers", 24, "--max-tokens", 24, "--steps", 60]
+# A model on the hub, since a folder's answers are tied to its absolute path in version 1.
+BATCH = ["batch", "rows.jsonl", "--model", REAL_MODEL, "--speculate", "off", "--max-tokens", 4]
+
+
+def counts(engine):
+    """The text, and how well it was guessed. A drafter that is read wrongly guesses otherwise."""
+    sampling = Sampling(temperature=0.8, seed=1, min_tokens=96, max_tokens=96)
+    output = engine.generate([{"role": "user", "content": "abc def?"}], sampling)
+    return {"text": output.text, "drafted": output.stats.drafted, "accepted": output.stats.accepted}
+
+
+def replayed(forerun):
+    stored = ["--replay", "run.trace", "--costs", "costs.json", "--model", "model"]
+    return json.loads(forerun("bench", *stored, "--speculate", "suffix", "--json"))["laps"]
