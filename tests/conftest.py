@@ -15,7 +15,8 @@ from forerun import _core
 from forerun.cli.main import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-settings.load_profile("seeded")
+settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=20_000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 def pytest_configure():
