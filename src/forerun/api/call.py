@@ -50,6 +50,11 @@ class Caller:
     reply_id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
 
+    @property
+    def tenant(self) -> str:
+        """Names the key without giving it away. Calls of one tenant share its turns and its part of the queue."""
+        return _digest(self.key) if self.key else ""
+
 
 class Call(ABC):
     """One body's requests, and its reply."""
@@ -67,7 +72,8 @@ class Call(ABC):
         self._reasoning_tokens = 0
         scope = json.dumps([caller.key, body.cache_salt])
         self._extras = Extras(
-            owner=hashlib.sha256(scope.encode()).hexdigest() if caller.key or body.cache_salt else "",
+            owner=_digest(scope) if caller.key or body.cache_salt else "",
+            tenant=caller.tenant,
             speculate=self._speculates(),
             prediction=self._prediction(),
             ignore_end=body.ignore_eos,
@@ -126,7 +132,7 @@ class Call(ABC):
 
     def _compile(self, rules: str | None, thinking: Thinking | None, param: str | None = None) -> Grammar | None:
         try:
-            return Grammar(self._model, rules, thinking) if rules else None
+            return Grammar(self._model, rules, thinking, self._extras.owner) if rules else None
         except ForerunError as error:
             raise ApiError(str(error), param or ("regex" if self._body.regex else "response_format")) from None
 
@@ -207,6 +213,10 @@ class Call(ABC):
             "first_token_seconds": min(each.first_token_seconds for each in stats),
             "decode_seconds": max(each.decode_seconds for each in stats),
         }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def finite(logprob: float) -> float:

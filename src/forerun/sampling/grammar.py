@@ -1,12 +1,14 @@
 """Grammars in llguidance's Lark syntax. Each set of rules defines `answer`."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from forerun.models.reasoning import Thinking
 from forerun.models.tokenizer import Tokenizer
 from forerun.sampling.options import Sampling
+from forerun.sampling.schemas import close_objects
 
 # One space, or one new line with its indent. Given any more, a model can pad for ever.
 _JSON_WHITESPACE = r"( |\n[ \t]{0,24})"
@@ -14,13 +16,28 @@ _COMMON = r"""
 TEXT: /(?s:.*)/
 PADDING: /\n{1,2}/
 """
+# Python's classes, which differ from Rust's. Letters and digits are those of Unicode 14, which every Python has.
+_CLASSES = {
+    r"\d": r"[\p{Nd}&&\p{Age=14.0}]",
+    r"\w": r"[[\p{L}\p{N}_]&&\p{Age=14.0}]",
+    r"\W": r"[^\p{L}\p{N}_]",
+    r"\s": r"[\s\x1c-\x1f]",
+    r"\S": r"[^\s\x1c-\x1f]",
+}
+# What llguidance says, and what it means for a user.
+_PLAIN_CAUSES = {
+    "NoExtension": "no text can match it",
+    "coerce_one_of": "the branches of a oneOf may overlap: use anyOf, or give each branch a required const",
+    "Current row has": "too many things could come next, such as over 500 optional properties: simplify it",
+}
 
 
 def answer_rules(options: Sampling, name: str = "answer") -> str | None:
     if options.regex is not None:
         from llguidance import regex_to_lark
 
-        return f"{name}: /{regex_to_lark(options.regex, 'dw')}/"
+        regex = re.sub(r"(?s)\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), options.regex)
+        return f"{name}: /{regex_to_lark(regex, use_ascii='')}/"
     schema = {"type": "object"} if options.json_mode else options.json_schema
     return None if schema is None else f"{name}: {json_value(schema)}"
 
@@ -28,7 +45,7 @@ def answer_rules(options: Sampling, name: str = "answer") -> str | None:
 def json_value(schema: Mapping[str, Any], lenient: bool = False) -> str:
     """With `lenient`, keywords that cannot be enforced are ignored."""
     settings = {"whitespace_pattern": _JSON_WHITESPACE, "lenient": lenient}
-    return "%json " + json.dumps({**schema, "x-guidance": settings})
+    return "%json " + json.dumps({**close_objects(schema), "x-guidance": settings})
 
 
 def literal(text: str) -> str:
@@ -51,3 +68,12 @@ def whole_grammar(rules: str, thinking: Thinking | None, tokenizer: Tokenizer) -
         return f"start: answer\n{rules}{_COMMON}"
     before = "thought PADDING?" if thinking.begun else f"({marker(thinking.opening, tokenizer)} thought PADDING?)?"
     return f"start: {before} answer\n{text_until('thought', thinking.closing, tokenizer)}\n{rules}{_COMMON}"
+
+
+def explain_failure(error: str) -> str:
+    """One line for the user, from llguidance's error or from a cause in our own words."""
+    # Its messages quote the grammar, in lines that are numbered or indented.
+    lines = [line for line in error.splitlines() if line and not line[0].isspace() and "|" not in line[:6]]
+    cause = " ".join(lines).replace(" <non-verbose/>", "")
+    cause = next((plain for sign, plain in _PLAIN_CAUSES.items() if sign in cause), cause)
+    return f"the schema or regular expression cannot be enforced: {cause[:300]}"
