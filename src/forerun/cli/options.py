@@ -105,7 +105,7 @@ class SamplingOptions:
     presence_penalty: Annotated[float | None, _sampling("From -2 to 2.")] = None
     frequency_penalty: Annotated[float | None, _sampling("From -2 to 2.")] = None
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS; -100 bans the token. Repeatable.")] = None
-    seed: Annotated[int | None, _sampling("Sample, with the same text every time.")] = None
+    seed: Annotated[int | None, _sampling("Sample, with the same text every time. -1 is a new seed each time.")] = None
     stop: Annotated[list[str] | None, _sampling("End at this text. Repeatable.")] = None
     stop_token_ids: Annotated[list[int] | None, _sampling("End at this token. Repeatable.", "--stop-token-id")] = None
     json_mode: Annotated[bool | None, _sampling("Answer with a JSON object.", "--json-mode")] = None

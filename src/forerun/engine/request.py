@@ -2,23 +2,31 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from forerun.backends.base import Cache
 from forerun.engine.extras import Extras
 from forerun.engine.results import Chunk, FinishReason, Output, Stats
 from forerun.engine.scheduler import Grant
+from forerun.engine.stops import choose_stops
 from forerun.engine.text_stream import TextStream
 from forerun.errors import EngineError, ForerunError
+from forerun.models.generation_rules import generation_rules
 from forerun.models.inputs import Reading
 from forerun.models.model import Model
 from forerun.models.reader import check_ids
-from forerun.models.reasoning import find_thinking
+from forerun.models.reasoning import Thinking, find_thinking
 from forerun.sampling import logprobs
 from forerun.sampling.constraint import Grammar
+from forerun.sampling.finite import NotFiniteError, check_finite, is_finite
 from forerun.sampling.grammar import answer_rules
+from forerun.sampling.logit_rules import logit_rules_for
 from forerun.sampling.options import Sampling
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats
+
+_grammars_in_use: WeakValueDictionary[tuple[Model, str, Thinking | None], Grammar] = WeakValueDictionary()
 
 
 class Request:
@@ -41,18 +49,23 @@ class Request:
         check_ids("logit_bias", list(sampling.logit_bias), vocab_size)
         check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
         self.longest = min(context, len(self.tokens) + (sampling.max_tokens or context))
+        model_rules = generation_rules(model)
+        if not sampling.min_tokens and model_rules.min_length > self.prompt_length:
+            sampling = replace(sampling, min_tokens=min(model_rules.min_length, self.longest) - self.prompt_length)
         grammar = extras.grammar
         if grammar is None and (rules := answer_rules(sampling)):
-            grammar = Grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat))
-        if grammar and reading.form and reading.form.opening:
-            raise ForerunError(f"{model.name} opens its answer with tokens of its own: leave out the grammar")
-        # A special token never reaches the text, so a stop string that names one stands for the token.
-        special = model.tokenizer.special_ids
-        named = (special[text] for text in sampling.stop if special.get(text, vocab_size) < vocab_size)
-        own_ends = frozenset[int]() if extras.ignore_end and not grammar else model.end_tokens
-        self.end_tokens = own_ends.union(sampling.stop_token_ids, named)
+            grammar = _shared_grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat))
+        logit_rules = logit_rules_for(model_rules, reading, self.longest, has_grammar=grammar is not None)
+        if logit_rules and logit_rules.opening:
+            if grammar:
+                raise ForerunError(f"{model.name} opens its answer with tokens of its own: leave out the grammar")
+            check_ids(
+                "the generation config", [token for tokens in logit_rules.opening for token in tokens], vocab_size
+            )
+        self._stops = choose_stops(model, sampling, has_grammar=grammar is not None, ignore_end=extras.ignore_end)
+        self.end_tokens = self._stops.end_tokens
         self.sampler = Sampler(
-            sampling, self.tokens, vocab_size, self.end_tokens, extras.sample_index, grammar, reading.form
+            sampling, self.tokens, vocab_size, self.end_tokens, extras.sample_index, grammar, logit_rules
         )
         self.owner, self.speculates, self.prediction = extras.owner, extras.speculate, extras.prediction
         self.tenant = extras.tenant
@@ -61,8 +74,10 @@ class Request:
         self._scores_prompt = extras.score_prompt
         self._tokenizer = model.tokenizer
         self._guarantee = guarantee
-        self._text = TextStream(model.tokenizer, self.tokens, sampling.stop, extras.markers)
-        self._said: list[Chunk] = []
+        self._markers = extras.markers
+        self._text: TextStream | None = None  # from the first token to the last
+        self._pieces: list[str] = []
+        self._logprobs: list[logprobs.Logprob] = []
 
         self.cache: Cache | None = None
         self.depth_limit = self.node_limit = 0
@@ -113,40 +128,65 @@ class Request:
         """Takes the logits at the tokens from `position` on."""
         top = self.sampler.options.logprobs or 0
         for at in range(self.reusable, position + len(logits)):
-            self.prompt_logprobs.append(
-                logprobs.describe(logits[at - position], self.tokens[at + 1], top, self._tokenizer)
-            )
+            row = logits[at - position]
+            if not is_finite(row):
+                self._fail(NotFiniteError())
+                return
+            self.prompt_logprobs.append(logprobs.describe(row, self.tokens[at + 1], top, self._tokenizer))
 
     def accept(self, tree: DraftTree, logits: Floats, verified: Iterator[int], now: float) -> None:
-        """Appends the verified tokens up to the first stop. A failure ends this request and no other."""
-        try:
-            tokens = []
-            for token in verified:
-                tokens.append(token)
-                if token in self.end_tokens or len(self.tokens) + len(tokens) == self.longest:
-                    break
-                if tree.open_ended and tuple(tokens) == tree.branches[-1]:
-                    break
-            if not tokens:
-                raise EngineError("the verifier gave no token: it must yield one more after the path")
-        except ForerunError as error:
-            self.error = error
+        """Appends the verified tokens up to the first stop. A failure ends this request and no other.
+
+        The tokens before a failure are kept, as plain decoding would keep them, and a stop among them comes first.
+        """
+        if self.error:
             return
+        tokens: list[int] = []
+        failure = None
         try:
-            self._count_pass(tree, now)
-            node = 0
-            for token in tokens:
-                child = tree.child(node, token)
-                if child is not None:
-                    self.stats.accepted += 1
-                    _tally(self.stats.accepted_by, tree, child)
-                self._append(token, logits[node], None if child is None else tree.origins[child])
-                if self.output or child is None:
-                    break
-                node = child
+            for token in self._accepted_path(tree, logits, verified):
+                tokens.append(token)
+        except ForerunError as error:
+            failure = error.with_traceback(None)  # whose frames hold the logits
+        try:
+            if tokens:
+                self._count_pass(tree, now)
+                self._append_path(tree, logits, tokens)
         except BaseException:
             self.error = EngineError("the request was interrupted midway through a token: send it again")
             raise
+        if failure and not self.output:
+            self._fail(failure)
+
+    def _accepted_path(self, tree: DraftTree, logits: Floats, verified: Iterator[int]) -> Iterator[int]:
+        """Checks the logits at each node that the path reaches, before the verifier is asked for a token there."""
+        has_logits = logits.size > 0  # a step on the device checks them there, and may not bring them back
+        if has_logits:
+            check_finite(logits[0])
+        node: int | None = 0
+        length = len(self.tokens)
+        for token in verified:
+            yield token
+            length += 1
+            node = None if node is None else tree.child(node, token)
+            if token in self.end_tokens or length == self.longest or (tree.open_ended and node == len(tree) - 1):
+                return
+            if has_logits and node is not None:
+                check_finite(logits[node])
+        if length == len(self.tokens):
+            raise EngineError("the verifier gave no token: it must yield one more after the path")
+
+    def _append_path(self, tree: DraftTree, logits: Floats, tokens: list[int]) -> None:
+        node = 0
+        for token in tokens:
+            child = tree.child(node, token)
+            if child is not None:
+                self.stats.accepted += 1
+                _tally(self.stats.accepted_by, tree, child)
+            self._append(token, logits[node], None if child is None else tree.origins[child])
+            if self.output or child is None:
+                break
+            node = child
 
     def _count_pass(self, tree: DraftTree, now: float) -> None:
         stats = self.stats
@@ -161,24 +201,69 @@ class Request:
 
     def _append(self, token: int, logits: Floats, guessed_by: str | None) -> None:
         options = self.sampler.options
+        if self._text is None:
+            self._text = TextStream(self._tokenizer, self.tokens, self._stops.strings, self._markers)
+        stream = self._text
+        was_in_value = self._is_in_value()
         self.tokens.append(token)
         logprob = None
         if options.logprobs is not None:
             logprob = logprobs.describe(logits, token, options.logprobs, self._tokenizer)
-        ended = token in self.end_tokens
-        text = "" if ended else self._text.push(token, may_stop=self.generated >= options.min_tokens)
-        output = None
-        if ended or self._text.stopped or len(self.tokens) == self.longest:
-            text += self._text.flush()
-            output = self._output(text, logprob, "stop" if ended or self._text.stopped else "length")
-        self._said.append(Chunk(text, token, guessed_by, logprob, output))
-        self.unread.append(self._said[-1])
-        self.output = output
+            self._logprobs.append(logprob)
 
-    def _output(self, last_text: str, last_logprob: logprobs.Logprob | None, reason: FinishReason) -> Output:
-        text = "".join(chunk.text for chunk in self._said) + last_text
-        scores = [*(chunk.logprob for chunk in self._said if chunk.logprob), last_logprob] if last_logprob else None
-        return Output(text, self.tokens[self.prompt_length :], reason, scores, self.stats, self._guarantee)
+        ended = token in self.end_tokens
+        if token in self._stops.tokens_outside_values and not was_in_value:
+            ended = ended or self.generated > options.min_tokens
+        if ended:
+            text = ""
+        elif was_in_value or self._is_in_value():
+            text = stream.push_uncut(token)
+        else:
+            text = stream.push(token, may_stop=self.generated >= options.min_tokens)
+
+        is_last = len(self.tokens) == self.longest
+        was_forced = is_last and self.sampler.rules is not None and self.sampler.rules.forces_the_end
+        stopped = stream.stopped or (ended and not was_forced)
+        output = None
+        if stopped or is_last:
+            text += stream.flush()
+            output = self._output(text, "stop" if stopped else "length")
+        self._pieces.append(text)
+        self.unread.append(Chunk(text, token, guessed_by, logprob, output))
+        self.output = output
+        if output:
+            self._release()
+
+    def _is_in_value(self) -> bool:
+        """Whether a stop would leave the text short of its grammar, as in the middle of a tool call."""
+        constraint = self.sampler.constraint
+        if constraint is None or not (self._stops.strings or self._stops.tokens_outside_values):
+            return False
+        return not constraint.allowed(())[self.sampler.end_tokens].any()
+
+    def _output(self, last_text: str, reason: FinishReason) -> Output:
+        text = "".join(self._pieces) + last_text
+        tokens = self.tokens[self.prompt_length :]
+        return Output(text, tokens, reason, self._logprobs or None, self.stats, self._guarantee)
+
+    def _fail(self, error: ForerunError) -> None:
+        self.error = error
+        self._release()
+
+    def _release(self) -> None:
+        """A batch keeps its finished requests, so they must hold little beside their results."""
+        self.sampler.release()
+        self._text = None
+        self._pieces = []
+
+
+def _shared_grammar(model: Model, rules: str, thinking: Thinking | None) -> Grammar:
+    """The requests of a batch compile their schema once, and hold one copy of it while they wait."""
+    key = (model, rules, thinking)
+    grammar = _grammars_in_use.get(key)
+    if grammar is None:
+        grammar = _grammars_in_use[key] = Grammar(model, rules, thinking)
+    return grammar
 
 
 def _tally(counts: dict[str, list[int]], tree: DraftTree, node: int) -> None:

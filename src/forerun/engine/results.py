@@ -36,7 +36,7 @@ class Output:
     guarantee: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """One token. Its text may be empty, or late, while a character or a stop string is incomplete."""
 

@@ -1,10 +1,14 @@
-"""Turns tokens into text as they come, never splitting a character or leaking a stop string."""
+"""Turns tokens into text as they come, never splitting a character or leaking a stop string.
 
+A token costs the same however long the text is, and whatever it holds.
+"""
+
+import codecs
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 from forerun.models.tokenizer import Tokenizer
 
-_INCOMPLETE = "\ufffd"
 # Decoders treat a text's first token differently, so each token is decoded behind a few earlier ones.
 _LOOKBEHIND = 8
 
@@ -15,54 +19,99 @@ class TextStream:
     ) -> None:
         """Special tokens are left out of the text, except `markers`."""
         self.stopped = False
-        self._tokenizer = tokenizer
-        self._hidden = set(tokenizer.special_ids.values()).difference(markers) if markers else None
-        self._stops = stops
-        self._held = ""  # complete characters that may begin a stop string
-        self._behind, self._anchor, self._sent = "", 0, 0
-        self._rebase(prompt)
+        self._detokenizer = _Detokenizer(tokenizer, prompt, markers)
+        self._stops = tuple(sorted(stops))
+        self._held = ""  # text that may begin a stop string
 
     def push(self, token: int, may_stop: bool) -> str:
-        self._window.append(token)
-        decoded = self._decode(self._window)
-        if not (is_sound := decoded.startswith(self._behind)):
-            # Some decoders give up on a whole run of bytes for one bad byte. What went before has been sent.
-            decoded = self._behind + self._decode(self._window[self._anchor :])
-        complete = decoded.rstrip(_INCOMPLETE)
-        fresh, self._unfinished = complete[self._sent :], decoded[max(self._sent, len(complete)) :]
-        self._sent += len(fresh)
-        if fresh and not self._unfinished:
-            if is_sound and len(self._window) < 2 * _LOOKBEHIND:
-                self._behind, self._anchor = decoded, len(self._window)
-            else:
-                self._rebase(self._window)
-        return self._release(fresh, may_stop) if self._stops else fresh
-
-    def flush(self) -> str:
-        return "" if self.stopped else self._held + self._unfinished
-
-    def _decode(self, tokens: list[int]) -> str:
-        if self._hidden is None:
-            return self._tokenizer.decode(tokens)
-        return self._tokenizer.decode([token for token in tokens if token not in self._hidden], keep_special=True)
-
-    def _rebase(self, tokens: Sequence[int]) -> None:
-        self._window = list(tokens[-_LOOKBEHIND:])
-        self._behind = self._decode(self._window)
-        while self._behind.startswith(_INCOMPLETE):  # the window began inside a character
-            del self._window[0]
-            self._behind = self._decode(self._window)
-        self._anchor, self._sent, self._unfinished = len(self._window), len(self._behind), ""
-
-    def _release(self, fresh: str, may_stop: bool) -> str:
+        """The text that is safe to send. Only with `may_stop` does a stop string that this token completes count."""
+        fresh = self._detokenizer.push(token)
+        if not (fresh and self._stops):
+            return fresh
         text = self._held + fresh
-        if may_stop:
-            # Only a match that ends in the fresh text counts, and the first to be complete wins.
-            starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
-            if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
-                self.stopped = True
-                return text[: min(matches)[1]]
-        undecided = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(undecided, len(text))
+        if may_stop and (start := self._first_stop(text, len(self._held))) is not None:
+            self.stopped = True
+            return text[:start]
+        safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]
+
+    def push_uncut(self, token: int) -> str:
+        """For a token that no stop string may cut, nor any text before it."""
+        text = self._held + self._detokenizer.push(token)
+        self._held = ""
+        return text
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._held + self._detokenizer.flush()
+
+    def _first_stop(self, text: str, searched: int) -> int | None:
+        """Where the first stop string to be complete starts, of those that end after `searched` characters."""
+        for end in range(searched + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                return end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+        return None
+
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)  # strings that start with a text sort right after it
+        return at < len(self._stops) and self._stops[at].startswith(text)
+
+
+class _Detokenizer:
+    """A token of whole characters goes through the tokenizer's decoder. Others are joined as UTF-8 bytes."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], markers: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._markers = markers
+        self._bytes = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        recent = [token for token in prompt[-_LOOKBEHIND:] if not self._is_hidden(token)]
+        self._has_begun = bool(recent)
+        self._set_window([token for token in recent if _is_text(tokenizer.token_bytes(token))])
+
+    def push(self, token: int) -> str:
+        if self._is_hidden(token):
+            return ""
+        data = self._tokenizer.token_bytes(token)
+        if _is_text(data):
+            text = self._decode(token, data)
+            if data:  # a character that was left unfinished can no longer be finished
+                text = self.flush() + text
+        else:
+            text = self._bytes.decode(data)
+        self._has_begun = True
+        return text
+
+    def flush(self) -> str:
+        return self._bytes.decode(b"", final=True)
+
+    def _decode(self, token: int, data: bytes) -> str:
+        decoded = self._tokenizer.decode([*self._window, token], keep_special=True)
+        if self._has_begun and not self._window:  # only bytes came before, so this is not the text's first token
+            text = data.decode()
+        elif decoded.startswith(self._window_text):
+            text = decoded[len(self._window_text) :]
+        else:  # the decoder has changed its mind about text that has been sent
+            text = self._tokenizer.decode([token], keep_special=True)
+        if data or text:  # else it is an id that the tokenizer lacks
+            self._window.append(token)
+            self._window_text = decoded
+        if len(self._window) >= 2 * _LOOKBEHIND:
+            self._set_window(self._window[-_LOOKBEHIND:])
+        return text
+
+    def _set_window(self, tokens: list[int]) -> None:
+        self._window = tokens
+        self._window_text = self._tokenizer.decode(tokens, keep_special=True)
+
+    def _is_hidden(self, token: int) -> bool:
+        if token in self._markers or self._tokenizer.decode([token]):
+            return False
+        return bool(self._tokenizer.decode([token], keep_special=True))
+
+
+def _is_text(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

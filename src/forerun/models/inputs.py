@@ -15,19 +15,11 @@ class Attachment:
     encoded: Mapping[object, Any] = field(default_factory=dict)  # encoders' outputs that are known already, by model
 
 
-class AnswerForm(NamedTuple):
-    """The form that a model's answer must have, from its generation config."""
-
-    opening: Sequence[Sequence[int]] = ()  # the answer starts with the likeliest token of each of these
-    banned_first: Sequence[int] = ()  # just after the opening
-    banned: Sequence[int] = ()
-
-
-def answer_form(opening: Sequence[Sequence[int]], config: Mapping[str, Any]) -> AnswerForm:
-    return AnswerForm(opening, config.get("begin_suppress_tokens") or (), config.get("suppress_tokens") or ())
+Opening = Sequence[Sequence[int]]
+"""Tokens that an answer is forced to start with. At each position, it takes the likeliest of those listed."""
 
 
 class Reading(NamedTuple):
     tokens: list[int]
     attachment: Attachment | None = None
-    form: AnswerForm | None = None
+    opening: Opening = ()

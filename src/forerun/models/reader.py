@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from forerun.errors import ForerunError, TooLongError, first_line
+from forerun.models.generation_rules import generation_rules
 from forerun.models.images import has_images, read_messages
-from forerun.models.inputs import Attachment, Reading, answer_form
+from forerun.models.inputs import Attachment, Reading
 from forerun.models.model import Model
 from forerun.models.sound import read_sound
 from forerun.models.tokenizer import Prompt as TextPrompt
@@ -24,7 +25,9 @@ _PROCESSOR_FILES = (
 
 class Reader:
     def __init__(self, model: Model) -> None:
+        """Raises if the model's generation config cannot be followed."""
         self._model = model
+        generation_rules(model)
 
     def read(self, prompt: Prompt | Reading, context: int) -> Reading:
         reading = prompt if isinstance(prompt, Reading) else self._read(prompt, context)
@@ -48,11 +51,9 @@ class Reader:
             return read_messages(given, self._processor)
         if not traits.has_encoder:
             return Reading(model.tokenizer.encode(prompt, context))
-        tokens, config = model.tokenizer.encode(prompt, model.context), model.generation_config
+        tokens = model.tokenizer.encode(prompt, model.context)
         check_prompt(tokens, model.vocab_size, model.context)
-        opening = [] if (first := config.get("forced_bos_token_id")) is None else [[first]]
-        form = answer_form(opening, config)
-        return Reading([self._start], Attachment({"input_ids": [tokens]}, tokens), form)
+        return Reading([self._start], Attachment({"input_ids": [tokens]}, tokens))
 
     @property
     def _start(self) -> int:

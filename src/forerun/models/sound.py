@@ -7,19 +7,43 @@ from typing import Any
 import numpy as np
 
 from forerun.errors import ForerunError, first_line
-from forerun.models.inputs import Attachment, Reading, answer_form
+from forerun.models.inputs import Attachment, Opening, Reading
 
 
 def read_sound(path: os.PathLike[str], extractor: Any, start: int, config: Mapping[str, Any]) -> Reading:
-    """The answer opens with the language, which the model detects, and then transcribes without timestamps."""
     features = extractor(_samples(path, extractor), sampling_rate=extractor.sampling_rate, return_tensors="np")
-    opening = []
+    try:
+        opening = _opening(config)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ForerunError(
+            f"the model's generation config has a wrong language, task or forced_decoder_ids ({first_line(error)}): "
+            "correct it in a copy of generation_config.json"
+        ) from None
+    return Reading([start], Attachment({"input_features": features["input_features"]}), opening)
+
+
+def _opening(config: Mapping[str, Any]) -> Opening:
+    """The language, which the model detects unless its config names one, the task, and the mark for no timestamps."""
+    language, task = config.get("language"), config.get("task")
+    choices: dict[int, list[int]] = {}  # by position
     if config.get("is_multilingual", True) and config.get("lang_to_id") and config.get("task_to_id"):
-        opening = [list(config["lang_to_id"].values()), [config["task_to_id"]["transcribe"]]]
-    if (plain := config.get("no_timestamps_token_id")) is not None:
+        languages = config["lang_to_id"]
+        choices[1] = [languages[_language_token(language)]] if language else list(languages.values())
+        choices[2] = [config["task_to_id"][task or "transcribe"]]
+    if not language and not task:  # older configs give the tokens themselves
+        choices |= {at: [token] for at, token in config.get("forced_decoder_ids") or () if token is not None}
+    opening = [choices[position] for position in sorted(choices)]
+    if (plain := config.get("no_timestamps_token_id")) is not None and [plain] not in opening:
         opening.append([plain])
-    form = answer_form(opening, config)
-    return Reading([start], Attachment({"input_features": features["input_features"]}), form)
+    return opening
+
+
+def _language_token(language: str) -> str:
+    """From a name, a code or the token itself."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    name = language.lower().strip("<|>")
+    return f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
 
 
 def _samples(path: os.PathLike[str], extractor: Any) -> Any:

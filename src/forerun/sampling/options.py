@@ -27,6 +27,7 @@ _INTEGERS: dict[str, tuple[int, float]] = {
 }
 _OPTIONAL = ("max_tokens", "top_k", "seed", "logprobs")
 BANNING_BIAS = -100
+_RANDOM_SEED = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +58,10 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     """-100 or less bans a token."""
     seed: int | None = None
+    """None, or -1 as in llama.cpp, draws a new one for each prompt."""
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    """Neither kind of stop applies to an answer that follows a schema or a regex: it ends when it is complete."""
     logprobs: int | None = None
     """Asks for each token's log-probability under the raw model, and for this many likeliest tokens."""
     json_mode: bool = False
@@ -74,6 +77,8 @@ class Sampling:
         for name, span in _INTEGERS.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
                 checked[name] = check_integer(name, getattr(self, name), *span)
+        if checked.get("seed") == _RANDOM_SEED:
+            checked["seed"] = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ForerunError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
 
@@ -89,8 +94,7 @@ class Sampling:
         if not isinstance(biases, Mapping):
             raise ForerunError(f"logit_bias must map token ids to numbers, not {self.logit_bias!r:.60}")
         checked["logit_bias"] = {
-            check_integer("a token in logit_bias", token, 0): check_number("a logit bias", bias, -math.inf, 100)
-            for token, bias in biases.items()
+            check_integer("a token in logit_bias", token, 0): _checked_bias(bias) for token, bias in biases.items()
         }
         checked["json_schema"] = self._checked_grammar()
         for name, value in checked.items():
@@ -111,3 +115,9 @@ class Sampling:
             return json.loads(text.encode())[1]
         except (TypeError, ValueError, RecursionError):
             raise ForerunError("json_schema or regex holds a value that JSON or Unicode does not have") from None
+
+
+def _checked_bias(bias: object) -> float:
+    if isinstance(bias, int) and bias < BANNING_BIAS:  # it may be too large for a float
+        return float(BANNING_BIAS)
+    return check_number("a logit bias", bias, -math.inf, 100)

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.errors import EngineError, ForerunError
-from forerun.models.inputs import AnswerForm
+from forerun.errors import ForerunError
 from forerun.sampling.constraint import Constraint, Grammar
 from forerun.sampling.dice import Dice, one_hot
+from forerun.sampling.finite import NotFiniteError, check_finite, is_finite
+from forerun.sampling.logit_rules import LogitRules, TokenBias
 from forerun.sampling.options import BANNING_BIAS, Sampling
 from forerun.sampling.penalties import Penalties
 from forerun.tree import Branch, Floats, Probs
@@ -33,29 +34,41 @@ class Sampler:
         end_tokens: Collection[int],
         sample_index: int = 0,
         grammar: Grammar | None = None,
-        form: AnswerForm | None = None,
+        rules: LogitRules | None = None,
     ) -> None:
-        """`tokens` holds the prompt now, and its owner appends the output to it."""
+        """`tokens` holds the prompt now, and its owner appends the output to it. `rules` are the model's own."""
         self.options = options
         self.greedy = options.temperature < _GREEDY_BELOW
         self.vocab_size = vocab_size
         self._tokens = tokens
         self._earliest_end = len(tokens) + options.min_tokens
-        self._form, self._prompt_length = form, len(tokens)
         self.end_tokens = list(end_tokens)
         seed = secrets.randbits(64) if options.seed is None else options.seed
         self.noise_key, self._dice_seed = _hash(seed, sample_index, 0), _hash(seed, sample_index, 1)
         self.owed: dict[int, Probs] = {}  # by position, the law of a token that a verifier has put off drawing
-        self.biased = np.array(list(options.logit_bias), np.intp)
-        self.biases = np.array([-np.inf if b <= BANNING_BIAS else b for b in options.logit_bias.values()], np.float32)
-        penalised = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        self.penalties = Penalties(options, tokens, vocab_size) if penalised else None
+        self.rules = rules
+        self.penalties: Penalties | None = None
+        if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
+            self.penalties = Penalties(options, tokens, rules.penalty_window if rules else None)
         self.constraint = Constraint(grammar, tokens) if grammar else None
+
+    def release(self) -> None:
+        """Frees what only a running request needs. After this, only `options` and `greedy` are of use."""
+        self.rules = self.penalties = self.constraint = None
+        self.owed = {}
+        for built_on_first_use in ("token_bias", "dice"):
+            vars(self).pop(built_on_first_use, None)
+
+    @cached_property
+    def token_bias(self) -> TokenBias:
+        """The biases and bans that hold at every position: the request's and the model's."""
+        asked = {token: -math.inf if bias <= BANNING_BIAS else bias for token, bias in self.options.logit_bias.items()}
+        return TokenBias.total(asked.items(), self.rules.token_bias.items() if self.rules else ())
 
     @cached_property
     def keeps_the_order(self) -> bool:
         """No option reorders the logits, save that min_tokens may hold back an end."""
-        return not (self._form or self.options.logit_bias or self.penalties or self.constraint)
+        return not (self.rules or self.options.logit_bias or self.penalties or self.constraint)
 
     @property
     def takes_the_likeliest(self) -> bool:
@@ -63,13 +76,17 @@ class Sampler:
 
     def shape(self, logits: Floats, branch: Branch) -> Floats:
         """A copy of the logits after bias, penalties, grammar and truncation, not divided by the temperature."""
-        options, shaped = self.options, logits[: self.vocab_size].copy()
+        shaped = logits[: self.vocab_size].copy()
         if len(shaped) < self.vocab_size:  # a draft model's table may be shorter
             shaped = np.pad(shaped, (0, self.vocab_size - len(shaped)), constant_values=-np.inf)
-        if self._form:
-            _keep_to(self._form, shaped, self.position(branch) - self._prompt_length)
-        if options.logit_bias:
-            shaped[self.biased] += self.biases
+        if self.rules and (forced := self.rules.forced(shaped, branch)) is not None:
+            shaped.fill(-np.inf)
+            shaped[forced] = 0
+            return shaped
+        if self.rules or self.options.logit_bias:
+            self.token_bias.add_to(shaped)
+        if self.rules:
+            self.rules.apply(shaped, branch)
         if self.penalties:
             self.penalties.apply(shaped, branch)
         if self.constraint:
@@ -103,7 +120,11 @@ class Sampler:
         return _core.noise_at(tokens, self.noise_key, self.position(branch))
 
     def law(self, logits: Floats, branch: Branch, soft: bool = False) -> Probs:
-        """When decoding is greedy it is all on one token, unless `soft` asks for the law at temperature 1."""
+        """When decoding is greedy it is all on one token, unless `soft` asks for the law at temperature 1.
+
+        Raises ForerunError if the logits are not finite, or if no token is allowed.
+        """
+        check_finite(logits)
         shaped = self.shape(logits, branch)
         best = self._best(shaped, logits)
         if self.greedy and not soft:
@@ -142,22 +163,12 @@ class Sampler:
         token = int(scores.argmax())
         if math.isfinite(scores[token]):
             return token
-        if not np.isfinite(logits).all():
-            raise EngineError("the model's logits are not finite: its weights are damaged, so download it again")
+        if scores[token] != -np.inf or not is_finite(logits):
+            raise NotFiniteError
+        bans = "logit_bias or the model's generation config" if self.rules else "logit_bias"
         if self.constraint:
-            raise ForerunError(self.constraint.failure or "logit_bias bans every token that the grammar allows")
-        raise ForerunError("every token is banned: loosen logit_bias or min_tokens")
-
-
-def _keep_to(form: AnswerForm, logits: Floats, said: int) -> None:
-    if said < len(form.opening):
-        choices = [token for token in form.opening[said] if token < len(logits)]
-        best = max(choices, key=logits.__getitem__)
-        logits.fill(-np.inf)
-        logits[best] = 0
-    else:
-        banned = [*form.banned, *(form.banned_first if said == len(form.opening) else ())]
-        logits[[token for token in banned if token < len(logits)]] = -np.inf
+            raise ForerunError(self.constraint.failure or f"{bans} bans every token that the grammar allows")
+        raise ForerunError(f"every token is banned: loosen {bans} or min_tokens")
 
 
 def _hash(*numbers: int) -> int:

@@ -3,7 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+import numpy as np
+
 from forerun.sampling.dice import Dice
+from forerun.sampling.finite import NotFiniteError
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Drawn, Draws, Floats, Probs
 from forerun.verifying.base import Verifier
@@ -20,7 +23,12 @@ class Trial:
         self._logits, self._sampler = logits, sampler
 
     def target_probs(self, node: int) -> Probs:
-        return self._sampler.law(self._logits[node], self.tree.branches[node])
+        logits, branch = self._logits[node], self.tree.branches[node]
+        try:
+            return self._sampler.law(logits, branch)
+        except NotFiniteError:
+            # A rule may look at a node that it then rejects. The request fails only if its path gets there.
+            return self._sampler.law(np.zeros_like(logits), branch)
 
     def draws(self, node: int) -> Draws | None:
         """Nothing follows an end token, and under a grammar it has no law."""

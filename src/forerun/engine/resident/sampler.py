@@ -15,7 +15,11 @@ from forerun.sampling.sampler import Sampler
 
 
 def runs_on_the_device(sampler: Sampler) -> bool:
-    return not sampler.constraint and (sampler.greedy or sampler.options.top_h == sampler.options.typical_p == 1)
+    if sampler.constraint or (sampler.rules and not sampler.rules.only_token_bias_remains()):
+        return False
+    if sampler.penalties and sampler.penalties.window:
+        return False
+    return sampler.greedy or sampler.options.top_h == sampler.options.typical_p == 1
 
 
 def sampling_arrays(requests: Sequence[Request]) -> dict[str, NDArray[Any]]:
@@ -28,9 +32,9 @@ def sampling_arrays(requests: Sequence[Request]) -> dict[str, NDArray[Any]]:
         if any(each.top_k or each.top_p < 1 or each.min_p for each in options):
             cuts = [[min(each.top_k or 2**24, 2**24), each.top_p, each.min_p] for each in options]
             arrays["cuts"] = padded(cuts, np.float32)
-    if any(each.logit_bias for each in options):
-        arrays["biased"] = padded([sampler.biased for sampler in samplers], np.int64)
-        arrays["biases"] = padded([sampler.biases for sampler in samplers], np.float32)
+    if any(len(sampler.token_bias.tokens) for sampler in samplers):
+        arrays["biased"] = padded([sampler.token_bias.tokens for sampler in samplers], np.int64)
+        arrays["biases"] = padded([sampler.token_bias.values for sampler in samplers], np.float32)
     if any(request.generated < request.sampler.options.min_tokens for request in requests):
         arrays["ends"] = padded([list(request.end_tokens) for request in requests], np.int64, -1)
         arrays["owed"] = padded([[max(0, r.sampler.options.min_tokens - r.generated)] for r in requests], np.int64)

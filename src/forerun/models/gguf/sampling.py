@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 _PREFIX = "general.sampling."
 _RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty", "sequence": "sampler_sequence"}
 _USUAL_SEQUENCE = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"  # llama.cpp's default
@@ -12,10 +10,10 @@ _USUAL_SEQUENCE = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;tempera
 
 def as_generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Only translates. Values are checked where they are used, so a draft model's cannot stop a load."""
-    given = {key.removeprefix(_PREFIX): _plain(value) for key, value in metadata.items() if key.startswith(_PREFIX)}
+    given = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     config = {_RENAMED.get(name, name): value for name, value in given.items()}
     if (suppressed := metadata.get("tokenizer.ggml.suppress_tokens")) is not None:
-        config["suppress_tokens"] = _plain(suppressed)
+        config["suppress_tokens"] = suppressed
 
     temperature = config.get("temperature")
     if isinstance(temperature, float) and temperature < 0:  # greedy in llama.cpp
@@ -26,7 +24,3 @@ def as_generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     if config.get("penalty_last_n") == 0 or "penalties" not in str(sequence).split(";"):
         config.pop("repetition_penalty", None)
     return config
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
