@@ -1,5 +1,6 @@
 """Published checkpoints, against their formats' definitions and against the speculators package."""
 
+import functools
 import json
 import os
 import shutil
@@ -19,6 +20,8 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from forerun import Engine, ForerunError
 from forerun.engine.loaded import LoadedModels
+from forerun.models.drafters.record import Record, Target
+from forerun.training.students.starts import continued_student
 
 WIDTH = 48
 LAYER = {"hidden_size": WIDTH, "intermediate_size": 80, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -157,29 +160,139 @@ def test_medusa(deep, form):
     assert LoadedModels(deep, draft=folder).given.trained.vocabulary.tolist() == list(range(VOCABULARY))[kept]
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-def test_dflash(deep, backend):
-    """Its ids count a layer's output, the text skips the layers' norms, and a block's rows all see each other."""
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 400}
+
+
+def write_dflash(target, settings):
+    """Returns the folder, and a function that gives the definition's logits for a text and for each layer's mask."""
     config = transformers.Qwen3Config(**LAYER, num_hidden_layers=2, attn_implementation="eager")
-    layers, target = shaken(torch.nn.ModuleList(qwen3.Qwen3DecoderLayer(config, n) for n in range(2))), reference(deep)
+    layers, model = shaken(torch.nn.ModuleList(qwen3.Qwen3DecoderLayer(config, n) for n in range(2))), reference(target)
     fc, norms = shaken(torch.nn.Linear(2 * WIDTH, WIDTH, bias=False)), [shaken(qwen3.Qwen3RMSNorm(WIDTH)) for _ in "ab"]
     own = {"architectures": ["DFlashDraftModel"], "block_size": 4, "num_target_layers": 7, "num_hidden_layers": 2}
-    own["dflash_config"] = {"mask_token_id": 200, "target_layer_ids": [1, 4]}
+    nested = {"mask_token_id": 200, "target_layer_ids": [1, 4], **settings.get("dflash_config", {})}
     tensors = named("layers", layers) | named("fc", fc) | named("hidden_norm", norms[0]) | named("norm", norms[1])
-    text, seen = logits_in_the_engine(deep, write({**LAYER, "model_type": "qwen3", **own}, tensors), 3, backend)
-    states = states_by_transformers(deep, text)
-    context = norms[0](fc(torch.cat([states[2], states[5]], 1)))
+    folder = write({**LAYER, "model_type": "qwen3", **own, **settings, "dflash_config": nested}, tensors)
+
+    def definition(text, causal_layers, first_window=1000, scale=1):
+        states = states_by_transformers(target, text)
+        context = norms[0](fc(torch.cat([states[2], states[5]], 1)))
+
+        @functools.cache
+        def logits(root):
+            block = model.model.embed_tokens(torch.tensor([text[root], 200, 200, 200]))
+            for layer, is_causal, window in zip(layers, causal_layers, (first_window, 1000), strict=True):
+                rows = torch.cat([context[:root], layer.input_layernorm(block)])[None]
+                turns = qwen3.Qwen3RotaryEmbedding(config)(rows, torch.arange(root + 4)[None])
+                mask = torch.full((root + 4, root + 4), -torch.inf).tril(-window)
+                mask = mask + causal(root + 4) if is_causal else mask
+                block = block + layer.self_attn(rows, turns, mask[None, None])[0][0, root:]
+                block = block + layer.mlp(layer.post_attention_layernorm(block))
+            return scale * model.lm_head(norms[1](block[1:]))
+
+        return lambda root, depth: logits(root)[depth]
+
+    return folder, definition
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings", "causal_layers"),
+    [
+        ("native", {}, [False, False]),
+        ("torch", {}, [False, False]),
+        ("native", SLIDING | {"sliding_window": 9}, [True, False]),
+        ("torch", SLIDING | {"sliding_window": 9}, [True, False]),
+        ("native", SLIDING | {"use_sliding_window": False, "sliding_window": 9}, [True, False]),
+        ("native", SLIDING | {"is_causal": False, "dflash_config": {"causal": True}}, [False, False]),
+        ("native", SLIDING | {"dflash_config": {"causal": False}}, [False, False]),
+        ("native", SLIDING | {"sliding_window_non_causal": True}, [False, False]),
+        ("native", {"is_causal": True}, [True, True]),
+        ("native", {"dflash_config": {"causal": True}, "logit_scale": 3}, [True, True]),
+        (
+            "native",
+            {"dflash_config": {"target_layer_ids": None}, "eagle_aux_hidden_state_layer_ids": [2, 5]},
+            [False, False],
+        ),
+    ],
+    ids=str,
+)
+def test_dflash(deep, backend, settings, causal_layers):
+    """Its ids count a layer's output, and the text skips the layers' norms."""
+    folder, definition = write_dflash(deep, settings)
+    text, seen = logits_in_the_engine(deep, folder, 3, backend)
+    window, scale = settings.get("sliding_window", 1000), settings.get("logit_scale", 1)
+    assert_logits_match(seen, definition(text, causal_layers, window, scale))
+
+
+def mark_as_version_1(folder, target):
+    Record("trained", Target.of(LoadedModels(target).model), version=1).write(folder)
+
+
+def trained_further(target, folder):
+    """Saves the drafter as a run that starts from it does."""
+    models = LoadedModels(target, draft=folder)
+    assert models.target
+    student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
+    (out := Path("further")).mkdir()
+    student.save(out, Record("", Target.of(models.model)))
+    return out
+
+
+def test_a_dflash_of_version_1_stays_bidirectional(deep):
+    ignored = {"is_causal": True, "dflash_config": {"causal": True, "output_multiplier": 2}}
+    folder, definition = write_dflash(deep, SLIDING | ignored)
+    mark_as_version_1(folder, deep)
+    text, seen = logits_in_the_engine(deep, folder, 3)
+    assert_logits_match(seen, definition(text, [False, False]))
+    _, seen = logits_in_the_engine(deep, trained_further(deep, folder), 3)
+    assert_logits_match(seen, definition(text, [False, False]), tolerance=0.2)  # it is saved in bfloat16
+
+
+def test_a_borrowed_head_keeps_its_scale_through_training(deep):
+    folder, definition = write_dflash(deep, {"logit_scale": 3})
+    text, seen = logits_in_the_engine(deep, trained_further(deep, folder), 3)
+    assert_logits_match(seen, definition(text, [False, False], scale=3), tolerance=0.2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "version", "normed_head", "passes_on_normed"),
+    [
+        ({}, None, True, False),
+        ({"norm_output": False}, None, True, False),
+        ({"norm_output": True}, None, True, True),
+        ({"model_type": "phi3"}, None, True, False),
+        ({"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False}, None, True, False),
+        ({"norm_output": False}, 1, False, False),
+        ({"norm_output": True}, 1, True, False),
+    ],
+    ids=str,
+)
+def test_the_eagle3_of_specforge(deep, settings, version, normed_head, passes_on_normed):
+    """Its layer is Llama's, with twice the inputs. In version 1, norm_output said whether the head has a norm."""
+    config, target = transformers.LlamaConfig(**LAYER, attn_implementation="eager"), reference(deep)
+    layer, fc = llama.LlamaDecoderLayer(config, 0), torch.nn.Linear(3 * WIDTH, WIDTH, bias=False)
+    for name in ("q_proj", "k_proj", "v_proj"):
+        setattr(layer.self_attn, name, torch.nn.Linear(2 * WIDTH, getattr(layer.self_attn, name).out_features, False))
+    layer.hidden_norm, norm = llama.LlamaRMSNorm(WIDTH), llama.LlamaRMSNorm(WIDTH)
+    tensors = named("midlayer", shaken(layer)) | named("fc", shaken(fc)) | named("norm", shaken(norm))
+    own = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    folder = write({**LAYER, **own, **settings}, tensors | named("lm_head", target.lm_head))
+    if version:
+        mark_as_version_1(folder, deep)
+    text, seen = logits_in_the_engine(deep, folder, 3)
+    fused = fc(torch.cat(states_by_transformers(deep, text)[2:5], 1))
 
     def expected(root, depth):
-        block = target.model.embed_tokens(torch.tensor([text[root], 200, 200, 200]))
-        for layer in layers:
-            rows = torch.cat([context[:root], layer.input_layernorm(block)])[None]
-            turns = qwen3.Qwen3RotaryEmbedding(config)(rows, torch.arange(root + 4)[None])
-            block = block + layer.self_attn(rows, turns, torch.zeros(1, 1, root + 4, root + 4))[0][0, root:]
-            block = block + layer.mlp(layer.post_attention_layernorm(block))
-        return target.lm_head(norms[1](block[depth + 1]))
+        states = fused[:root]
+        for level in range(depth + 1):
+            tokens = target.model.embed_tokens(torch.tensor(text[1 : root + level + 1]))
+            both = torch.cat([layer.input_layernorm(tokens), layer.hidden_norm(states)], 1)[None]
+            turns = llama.LlamaRotaryEmbedding(config)(both, torch.arange(len(states))[None])
+            row = states[-1] + layer.self_attn(both, turns, causal(len(states)))[0][0, -1]
+            row = row + layer.mlp(layer.post_attention_layernorm(row))
+            states = torch.cat([states, (norm(row) if passes_on_normed else row)[None]])
+        return target.lm_head(norm(row) if normed_head else row)
 
-    assert_logits_match(seen, expected)
+    assert_logits_match(seen, expected, tolerance=5e-3)
 
 
 def logits_by_speculators(model, target, text):
@@ -258,7 +371,7 @@ def test_each_form_of_eagle3_names_its_layers_in_its_own_way(deep, trained):
     for changes, taps in (
         ({"architectures": ["LlamaForCausalLM"]}, [2, 3, 4]),
         ({"sliding_window": 131072, "use_sliding_window": False}, [2, 3, 4]),
-        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}, "norm_output": True}, [1, 3, 6]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, [1, 3, 6]),
         ({"eagle_aux_hidden_state_layer_ids": [0, 2, 7]}, [0, 2, 8]),
     ):
         network = LoadedModels(deep, draft=write(config | changes, tensors_of(ours))).given.trained.network
@@ -288,7 +401,14 @@ def test_a_pickle_runs_no_code(deep):
         ("config.json", {"eagle_aux_hidden_state_layer_ids": "2"}, "list of whole numbers"),
         ("config.json", {"fc_norm": True}, "fc_norm.0.weight is missing"),
         ("config.json", {"speculators_model_type": "mtp", "transformer_layer_config": {}}, "not supported"),
-        ("forerun.json", {"version": 2}, "upgrade Forerun"),
+        ("config.json", {"is_causal": False}, "is_causal = False is not supported"),
+        ("config.json", {"final_logit_softcapping": 30}, "final_logit_softcapping = 30 is not supported"),
+        ("config.json", {"rope_is_neox_style": False}, "rope_is_neox_style = False is not supported"),
+        ("config.json", {"eagle_config": {"parallel_draft_step": 4}}, "eagle_config.parallel_draft_step = 4"),
+        ("config.json", {"eagle_config": {"new_trick": 1}}, "eagle_config.new_trick = 1"),
+        ("config.json", {"eagle_config": {"norm_before_fc": True}}, "input_norm.weight is missing"),
+        ("config.json", {"layer_types": ["sliding_attention"]}, "needs a sliding_window"),
+        ("forerun.json", {"version": 3}, "upgrade Forerun"),
         ("forerun.json", {"target": None}, "damaged"),
     ],
 )
@@ -296,4 +416,38 @@ def test_a_drafter_that_does_not_fit_is_refused(deep, trained, file, changes, ca
     folder = Path(shutil.copytree(trained("eagle3"), "copy"))
     edit_json(folder / file, **changes)
     with pytest.raises(ForerunError, match=cause):
+        Engine(deep, draft=folder)
+
+
+@pytest.mark.parametrize(
+    ("added", "removed", "cause"),
+    [
+        (["lm_head.bias"], [], "lm_head.bias has no place"),
+        (["proj.0.weight"], [], "proj.0.weight has no place"),
+        (["rotary_gate.weight"], [], "rotary_gate.weight has no place"),
+        (["layers.0.hidden_norm.weight"], [], "under two names"),
+        ([], ["d2t", "t2d"], "no d2t or token_map says which"),
+    ],
+    ids=str,
+)
+def test_every_tensor_is_used_or_refused(deep, trained, added, removed, cause):
+    ours = trained("eagle3", "--vocabulary", "100")
+    tensors = {name: tensor for name, tensor in tensors_of(ours).items() if name not in removed}
+    folder = write(json.loads((ours / "config.json").read_text()), tensors | dict.fromkeys(added, torch.ones(WIDTH)))
+    with pytest.raises(ForerunError, match=cause):
+        Engine(deep, draft=folder)
+
+
+def test_t2d_alone_gives_the_vocabulary(deep, trained):
+    ours = trained("eagle3", "--vocabulary", "100")
+    tensors = tensors_of(ours)
+    expected = tensors.pop("d2t") + torch.arange(100)
+    folder = write(json.loads((ours / "config.json").read_text()), tensors)
+    assert LoadedModels(deep, draft=folder).given.trained.vocabulary.tolist() == expected.tolist()
+
+
+def test_a_mask_embedding_in_a_file_is_refused(deep):
+    folder, _ = write_dflash(deep, {})
+    (folder / "mask_embedding.pt").touch()
+    with pytest.raises(ForerunError, match=r"mask_embedding\.pt is not supported"):
         Engine(deep, draft=folder)

@@ -56,6 +56,7 @@ class Network(ABC):
     width: int  # that its heads take
     attention: Config | None = None
     tables: Sequence[str] = ()  # of embeddings, which a checkpoint may have
+    spare_tensors = ""  # a pattern for those that a checkpoint may hold without their being used
     depth = DEEPEST
     shift = 1  # a position's states go with the token this far on
     block = 1  # rows of the root's step. With more than one, that step gives every guess

@@ -1,5 +1,6 @@
 """A drafter's folder, checked against the target."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from forerun.files import read_json_object
 from forerun.models.bfloat16 import widened
 from forerun.models.drafters.arrays import has_torch_file, read_arrays
 from forerun.models.drafters.formats import make_network, names_a_drafter, usual_name
+from forerun.models.drafters.migration import from_version_1
 from forerun.models.drafters.record import read_record
 from forerun.models.model import Model
 from forerun.models.repository import Repository
@@ -24,7 +26,11 @@ Lookup = Callable[[Sequence[int]], Floats]
 _USUAL_WINDOW = 2000
 # Of a head that is the target's. Past this, a step would spend its time on tokens that hardly come.
 _MOST_BORROWED = 32768
-_IDLE = ("d2t", "t2d", "token_map")
+# The maps of the vocabulary, the copies of the target's head and norm that speculators trains with, and RoPE's angles.
+_NOT_WEIGHTS = re.compile(r"d2t|t2d|token_map|verifier_\w+\.weight|(.+\.)?rotary_emb\.(inv_freq|cos_cached|sin_cached)")
+# A vocabulary may be padded by up to this share.
+_PADDING = 0.01
+_MASK_EMBEDDING = "mask_embedding.pt"
 
 
 def is_drafter(repository: Repository) -> bool:
@@ -44,8 +50,16 @@ class TrainedDrafter:
         if target.traits.has_encoder:
             raise ForerunError(f"{target.name} has an encoder, so it takes no drafter that reads hidden states")
         self.config = read_json_object(repository.fetch("config.json"))
-        self._arrays = {usual_name(name): array for name, array in read_arrays(repository).items()}
+        if self.record and self.record.version == 1:
+            self.config = from_version_1(self.config)
+        stored = read_arrays(repository)
+        self._arrays = {usual_name(name): array for name, array in stored.items()}
         try:
+            if len(self._arrays) < len(stored):
+                twice = next(name for name, array in stored.items() if self._arrays[usual_name(name)] is not array)
+                raise ForerunError(f"it holds {twice} under two names")
+            if repository.has(_MASK_EMBEDDING):
+                raise ForerunError(f"{_MASK_EMBEDDING} is not supported: choose a drafter without it")
             self.network = make_network(self.config, self._arrays, target.dimensions)
             self.vocabulary = self._find_vocabulary()
             self._check_tensors()
@@ -61,9 +75,11 @@ class TrainedDrafter:
 
     def head_rows(self, name: str, targets: Lookup) -> Floats:
         """For the tokens of its vocabulary."""
+        scale = np.float32(self.config.get("logit_scale") or 1)
         if not self.has(name):
-            return targets(self.vocabulary.tolist())
-        rows, scale = self._arrays[f"{name}.weight"], np.float32(self.config.get("logit_scale") or 1)
+            rows = targets(self.vocabulary.tolist())
+            return rows if scale == 1 else rows * scale
+        rows = self._arrays[f"{name}.weight"]
         return widened(rows if len(rows) == len(self.vocabulary) else rows[self.vocabulary]) * scale
 
     def embed(self, tokens: Sequence[int], name: str, targets: Lookup) -> Floats:
@@ -86,7 +102,11 @@ class TrainedDrafter:
             tokens = arrays["token_map"].ravel()
         elif self.record and self.record.vocabulary:
             tokens = self.record.vocabulary
+        elif "t2d" in arrays and arrays["t2d"].any():
+            tokens = np.flatnonzero(arrays["t2d"])
         elif rows:
+            if rows < size * (1 - _PADDING):
+                raise ForerunError(f"its head has {rows} of {size} tokens, and no d2t or token_map says which")
             tokens = range(min(rows, size))
         else:
             tokens = np.flatnonzero(self._target.tokenizer.frequent(size, _MOST_BORROWED))
@@ -98,7 +118,7 @@ class TrainedDrafter:
     def _check_tensors(self) -> None:
         network, target, expected = self.network, self._target.dimensions, dict(self.network.shapes)
         stated = self.config.get("transformer_layer_config", self.config).get("vocab_size", target.vocabulary)
-        if not isinstance(stated, int) or abs(stated - target.vocabulary) > target.vocabulary // 100:  # padding
+        if not isinstance(stated, int) or abs(stated - target.vocabulary) > target.vocabulary * _PADDING:
             raise ForerunError(f"its target has {stated!r:.40} tokens, and this one {target.vocabulary}")
         if not isinstance(self.config.get("logit_scale") or 1, int | float):
             raise ForerunError("logit_scale must be a number")
@@ -114,9 +134,6 @@ class TrainedDrafter:
                 raise ForerunError(f"{name} is missing")
             if array.shape != shape or array.dtype.kind not in "fu":
                 raise ForerunError(f"{name} has shape {list(array.shape)}, not {list(shape)} of floats")
-        for name in self._arrays.keys() - expected.keys() - set(_IDLE):
-            if (
-                not name.startswith(("verifier_", "lm_heads.", "emb.", "ln.", "head.", "proj."))
-                and "rotary" not in name
-            ):
+        for name in sorted(self._arrays.keys() - expected.keys()):
+            if not _NOT_WEIGHTS.fullmatch(name) and not re.fullmatch(network.spare_tensors, name):
                 raise ForerunError(f"{name} has no place in it")

@@ -7,6 +7,7 @@ from forerun.errors import ForerunError
 from forerun.models.drafters.base import Arithmetic, Array, Memory, Network, Settings, matrix, norms, size
 from forerun.models.drafters.layer import Layer, gated, gated_shapes, layer_config
 from forerun.models.drafters.taps import checked_taps, default_taps
+from forerun.models.drafters.unsupported import unsupported
 from forerun.models.model import Dimensions
 
 _TABLE = "embed_tokens"
@@ -18,6 +19,8 @@ class _Stacked(Network):
     tables = (_TABLE,)
 
     def __init__(self, settings: Settings) -> None:
+        if settings.get("is_causal") not in (None, True):
+            raise unsupported("is_causal", settings["is_causal"])
         self.attention = config = layer_config(settings)
         self.width, self._epsilon = config.hidden_size, config.norm_epsilon
         self._first, *self._later = (Layer(config, index) for index in range(config.layers))
@@ -92,7 +95,7 @@ class Eagle3(_Stacked):
         target.check_width(size(settings, "target_hidden_size", self.width))
         self._normed_residual = bool(settings.get("norm_before_residual"))
         self._passes_on_normed = bool(settings.get("norm_output"))
-        self._normed_head = bool(settings.get("norm_before_head", True))
+        self._normed_head = bool(settings.get("norm_before_head", True))  # a key of our own: see migration.py
         self._fuses = bool(settings.get("use_aux_hidden_state", True))
         if self._fuses:
             self.taps = checked_taps(settings.get("eagle_aux_hidden_state_layer_ids") or default_taps(target), target)

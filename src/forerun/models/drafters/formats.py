@@ -10,6 +10,7 @@ from forerun.models.drafters.base import Network, Settings
 from forerun.models.drafters.block import Block
 from forerun.models.drafters.eagle import Eagle, Eagle3
 from forerun.models.drafters.heads import Heads, MlpSpeculator
+from forerun.models.drafters.unsupported import refuse_unsupported
 from forerun.models.model import Dimensions
 
 Maker = Callable[[Settings, Dimensions], Network]
@@ -17,6 +18,7 @@ Maker = Callable[[Settings, Dimensions], Network]
 _BY_TYPE: dict[str, Maker] = {"medusa": Heads, "forerun_heads": Heads, "mlp_speculator": MlpSpeculator}
 _BY_TYPE["forerun_adapter"] = Adapter
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_QWEN_TENSORS = ("layers.0.self_attn.q_norm.weight", "layers.0.self_attn.q_proj.bias")
 
 
 def names_a_drafter(config: Settings) -> bool:
@@ -31,6 +33,7 @@ def names_a_drafter(config: Settings) -> bool:
 
 def make_network(config: Settings, tensors: Collection[str], target: Dimensions) -> Network:
     """`tensors` are the checkpoint's, by their usual names."""
+    refuse_unsupported(config)
     if "speculators_model_type" in config:
         return _from_speculators(config, target)
     if "medusa_num_heads" in config:
@@ -41,7 +44,7 @@ def make_network(config: Settings, tensors: Collection[str], target: Dimensions)
     if "dflash_config" in config:
         return Block(config, target)
     if "draft_vocab_size" in config or "layers.0.hidden_norm.weight" in tensors:
-        return Eagle3(_flat_eagle3(config), target)
+        return Eagle3(_flat_eagle3(config, tensors), target)
     return Eagle({**config, "bias": config.get("bias", "fc.bias" in tensors or not tensors)}, target)
 
 
@@ -61,16 +64,17 @@ def _original_medusa(config: Settings, tensors: Collection[str]) -> Settings:
     }
 
 
-def _flat_eagle3(config: Settings) -> Settings:
-    """SpecForge counts a layer's output where the others count its input, and means something else by norm_output."""
-    settings, nested = dict(config), config.get("eagle_config") or {}
-    if not isinstance(nested, dict):
-        raise ForerunError("eagle_config must be a JSON object")
-    if not config.get(_TAPS):
+def _flat_eagle3(config: Settings, tensors: Collection[str]) -> Settings:
+    settings = dict(config)
+    nested = config.get("eagle_config") or {}
+    if not config.get(_TAPS):  # SpecForge counts a layer's output, where the others count its input
         settings[_TAPS] = _shifted(nested.get(_TAPS), 1)
     settings["use_aux_hidden_state"] = nested.get("use_aux_hidden_state", True)
-    if config.get("architectures") == ["LlamaForCausalLMEagle3"] and not config.get(_TAPS):
-        settings["norm_before_head"] = settings.pop("norm_output", True)
+    settings["norm_before_fc"] = config.get("norm_before_fc") or nested.get("norm_before_fc")
+    # SpecForge builds a Llama layer whatever the model_type, which may be the target's.
+    is_specforge = config.get("architectures") == ["LlamaForCausalLMEagle3"]
+    if is_specforge and config.get("model_type") != "mistral" and not any(name in tensors for name in _QWEN_TENSORS):
+        settings["model_type"] = "llama"
     return settings
 
 
@@ -86,7 +90,7 @@ def _from_speculators(config: Settings, target: Dimensions) -> Network:
         "mask_token_id": config.get("mask_token_id"),
         "target_layer_ids": _shifted(config.get("aux_hidden_state_layer_ids"), -1),
     }
-    return Block({"sliding_window_non_causal": False, **settings, "dflash_config": own}, target)
+    return Block({**settings, "dflash_config": own}, target)
 
 
 def _shifted(taps: object, offset: int) -> object:

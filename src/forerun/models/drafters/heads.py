@@ -18,6 +18,8 @@ class Heads(Network):
     (Hydra; Ankner et al., 2024), or a recurrent state, with one head for every depth (ReDrafter; Cheng et al., 2024).
     """
 
+    spare_tensors = r"lm_heads\.\d+\.weight"  # copies of a shared head
+
     def __init__(self, settings: Settings, target: Dimensions) -> None:
         self._carries = check_choice("carries", settings.get("carries", "nothing"), _KINDS)
         self.kind, self.taps = _KINDS[self._carries], [target.final]
@@ -59,6 +61,7 @@ class MlpSpeculator(Network):
     """Each stage mixes the last state with a token's embedding (Wertheimer et al., 2024). The names are IBM's."""
 
     kind, differs_by_depth = "mlp-speculator", True
+    spare_tensors = r"(emb|head|proj|ln)\.\d+\.weight|ln\.\d+\.bias"  # copies of tied weights, or later stages
 
     def __init__(self, settings: Settings, target: Dimensions) -> None:
         inputs = target.check_width(size(settings, "emb_dim", target.width))

@@ -4,15 +4,31 @@ from forerun.errors import ForerunError
 from forerun.models.config import Config, parse_config
 from forerun.models.drafters.base import Arithmetic, Array, Memory, Settings, Shapes, matrix, norms
 
+# A drafter's config holds these among its own keys, which mean nothing to a language model or something else.
+_LAYER_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "hidden_act", "rms_norm_eps"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "mlp_bias"),
+    *("max_position_embeddings", "original_max_position_embeddings", "partial_rotary_factor", "rope_interleaved"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "no_rope_layers", "no_rope_layer_interval"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
+    *("quantization_config", "use_bidirectional_attention", "per_layer_config"),
+)
+
 
 def layer_config(settings: Settings) -> Config:
-    given = {**settings, "model_type": settings.get("model_type") or "llama"}
-    if given["model_type"] == "llama" and "sliding_attention" in str(given.get("layer_types")):
-        given = {"num_key_value_heads": given.get("num_attention_heads"), **given, "model_type": "mistral"}
+    given = {key: settings[key] for key in _LAYER_KEYS if key in settings}
+    given["model_type"] = settings.get("model_type") or "llama"
+    if "sliding_attention" in str(given.get("layer_types")):
+        if not given.get("sliding_window"):
+            raise ForerunError("its layer_types has sliding_attention, so it needs a sliding_window")
+        given["use_sliding_window"] = True
+        if given["model_type"] == "llama":  # Mistral's layer is Llama's with a window
+            given = {"num_key_value_heads": given.get("num_attention_heads"), **given, "model_type": "mistral"}
     elif given["model_type"] == "llama":  # SpecForge leaves the target's here, unused
         given["sliding_window"] = None
     config = parse_config(given)
-    if config.family.gemma or config.family.fused or config.activation != "silu" or not config.attention[0].rope:
+    ropes = {layer.rope for layer in config.attention}
+    if config.family.gemma or config.family.fused or config.activation != "silu" or None in ropes or len(ropes) > 1:
         raise ForerunError("its layers must be like Llama's or Qwen's")
     return config
 

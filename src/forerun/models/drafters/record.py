@@ -14,7 +14,7 @@ from forerun.files import atomic_writer, read_json_object
 from forerun.models.model import Model
 from forerun.models.repository import Repository
 
-FILE, VERSION = "forerun.json", 1
+FILE, VERSION = "forerun.json", 2
 _FINAL_NORM = re.compile(r"(^|\.)(norm|ln_f|norm_f|final_layer_?norm)\.weight$")
 _MARKS = 32
 
@@ -52,6 +52,7 @@ class Record:
     vocabulary: list[int] = field(default_factory=list)  # that it was trained to guess, if its format does not say
     drafter: str | None = None  # that a decision head was trained beside: a hub name, or a path from its own folder
     training: Mapping[str, Any] = field(default_factory=dict)  # for people
+    version: int = VERSION  # version 1 has the same fields, but read some keys of config.json in another way
 
     def check(self, model: Model, name: str) -> None:
         if difference := self.target.difference(model):
@@ -62,7 +63,7 @@ class Record:
 
     def write(self, folder: Path) -> None:
         with atomic_writer(folder / FILE) as file:
-            file.write(json.dumps({"version": VERSION, **asdict(self)}).encode())
+            file.write(json.dumps(asdict(self)).encode())
 
 
 def read_record(repository: Repository) -> Record | None:
@@ -70,7 +71,8 @@ def read_record(repository: Repository) -> Record | None:
         return None
     path = repository.fetch(FILE)
     fields = read_json_object(path)
-    check_version(path, check_integer(f"the version in {path}", fields.pop("version", None), 1), VERSION)
+    version = check_integer(f"the version in {path}", fields.get("version"), 1)
+    check_version(path, max(version, VERSION), VERSION)
     try:
         record = Record(**{**fields, "target": Target(**fields["target"])})
         check_integer("window", record.window, 0, 2**23)

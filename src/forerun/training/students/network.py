@@ -84,6 +84,7 @@ class NetworkStudent(Student):
         self._registered = torch.nn.ParameterList(self.weights.values())
         self.scales = dict.fromkeys(self.weights, 1.0)  # of each one's outputs
         self._moments: Moments | None = None
+        self.has_own_head = False  # a frozen head that is not the target's, and so must be saved
 
         self.depth = min(network.depth, _REPORTED_DEPTH)
         self.rounds = {"eagle": 1, "eagle3": 3}.get(network.kind, 1 if network.exits_early else network.depth)
@@ -138,9 +139,10 @@ class NetworkStudent(Student):
                 tensors[f"{name}.weight"] = rows
         tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in tensors.items()}
         vocabulary = torch.from_numpy(self.vocabulary)
+        if self.has_own_head or "draft_vocab_size" in self.config:
+            tensors.setdefault("lm_head.weight", self.frozen.heads["lm_head"].to("cpu", torch.bfloat16))
         if "draft_vocab_size" in self.config:
             tensors |= {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": self.places.cpu() >= 0}
-            tensors.setdefault("lm_head.weight", self.frozen.heads["lm_head"].to("cpu", torch.bfloat16))
         elif "truncated_vocab_size" in self.config:
             tensors["token_map"] = vocabulary
         else:

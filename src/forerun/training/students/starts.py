@@ -11,6 +11,7 @@ from torch import Tensor
 
 from forerun.backends.choice import Loader
 from forerun.errors import ForerunError
+from forerun.models.drafters.base import HEAD
 from forerun.models.drafters.drafter import Lookup, TrainedDrafter
 from forerun.models.drafters.formats import make_network
 from forerun.models.model import Model
@@ -61,6 +62,8 @@ def continued_student(
     )
     config = {key: value for key, value in drafter.config.items() if key != "logit_scale"}  # the heads now have it
     student = NetworkStudent(config, network, drafter.vocabulary, frozen, drafter.window)
+    is_scaled = drafter.config.get("logit_scale") not in (None, 1)
+    student.has_own_head = network.heads == [HEAD] and (drafter.has(HEAD) or is_scaled)
     student.learning_rate /= 3
     with torch.no_grad():
         for name in network.shapes:
