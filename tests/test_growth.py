@@ -11,6 +11,7 @@ from tiny import Scripted, Text, chain_of, loop_of, result
 
 from forerun import Engine, Recipe, Sampling
 from forerun.drafting.base import Guesses, Outcome, Source, Step
+from forerun.drafting.growth.adaptive import AdaptiveChain, FannedChain
 from forerun.drafting.growth.bandit import Bandit
 from forerun.drafting.growth.best_first import BestFirst
 from forerun.drafting.growth.chain import Chain
@@ -48,6 +49,13 @@ def test_best_first_finds_the_likeliest_nodes(seed, nodes, manner):
     source, everything = Fixed(seed), [p for n in range(1, 5) for p in itertools.product(range(3), repeat=n)]
     everything.sort(key=lambda path: -math.prod(source.at(path[:n])[token] for n, token in enumerate(path)))
     assert branches(BestFirst(source, nodes, 4, manner[0], 3, manner[1])) == set(everything[:nodes])
+
+
+def test_a_layered_search_never_goes_back_to_an_earlier_layer():
+    """With one expansion a round, the second guess is likelier than any node below the first."""
+    source = Fixed({1: 0.5, 2: 0.4})
+    assert branches(BestFirst(source, 5, 3, width=1)) == {(1,), (2,), (1, 1), (1, 2), (2, 1)}
+    assert branches(BestFirst(source, 5, 3, width=1, layered=True)) == {(1,), (2,), (1, 1), (1, 2), (1, 1, 1)}
 
 
 def test_opt_tree_stops_when_a_layer_adds_little():
@@ -116,6 +124,62 @@ def test_a_bandit_learns_the_faster_length(rule, accepted, best):
     assert lengths[-500:].count(best) > 350
 
 
+def play(bandit, rng, acceptance, token_seconds, batch=1):
+    """One step on a machine where a plain pass takes a second, give or take 5%. Returns the chains' length."""
+    texts = [Text([0], seed=0) for _ in range(batch)]
+    trees = bandit.propose(texts)
+    for text, tree in zip(texts, trees, strict=True):
+        text.tokens.append(1)
+        while len(text.tokens) <= len(tree) and rng.random() < acceptance:
+            text.tokens.append(1)
+    seconds = (1 + token_seconds * sum(len(tree) - 1 for tree in trees)) * rng.lognormvariate(0, 0.05)
+    outcomes = [Outcome(text, tree, None, 1) for text, tree in zip(texts, trees, strict=True)]
+    bandit.observe(Step(outcomes, seconds, 0))
+    return len(trees[0]) - 1
+
+
+@pytest.mark.parametrize("rule", ["ucb", "exp3"])
+@pytest.mark.parametrize(
+    ("acceptance", "token_seconds", "best"), [(0.4, 0.25, 1), (0.6, 0.2, 2), (0.7, 0.1, 4), (0.9, 0.08, 7)]
+)
+def test_a_bandit_takes_the_best_of_four_lengths_in_most_of_its_first_steps(rule, acceptance, token_seconds, best):
+    """The next best length is 5% to 15% slower."""
+    lengths = [1, 2, 4, 7]
+    assert best == max(lengths, key=lambda n: (1 - acceptance ** (n + 1)) / (1 + token_seconds * n))
+    chosen = []
+    for seed in range(5):
+        bandit, rng = Bandit([Fixed({1: 1})], lengths, rule), random.Random(seed)
+        chosen += [play(bandit, rng, acceptance, token_seconds) for _ in range(1000)]
+    assert chosen.count(best) > len(chosen) / 2
+
+
+@pytest.mark.parametrize("rule", ["ucb", "exp3"])
+def test_a_bandit_drafts_less_in_a_full_batch(rule):
+    bandit, rng, chosen = Bandit([Fixed({1: 1})], [1, 7], rule), random.Random(0), {1: [], 8: []}
+    for batch in [1, 8] * 150:
+        chosen[batch].append(play(bandit, rng, 0.8, 0.08, batch))
+    assert chosen[1].count(7) > 100 and chosen[8].count(1) > 100
+
+
+@pytest.mark.parametrize(("chance", "accepted", "before", "after"), [(0.65, False, 4, 1), (0.55, True, 1, 4)])
+def test_an_adaptive_chain_moves_its_threshold_by_what_is_accepted(chance, accepted, before, after):
+    drafter, lengths = AdaptiveChain([Fixed({1: chance})], 4, confidence=0.6), []
+    for _ in range(60):  # the threshold moves by 0.001 a step
+        text = Text([0])
+        (tree,) = drafter.propose([text])
+        lengths.append(len(tree) - 1)
+        text.tokens += [1] * len(tree) if accepted else [2]
+        drafter.observe(Step([Outcome(text, tree, None, 1)], 1.0, 0.0))
+    assert (set(lengths[:45]), set(lengths[55:])) == ({before}, {after})
+
+
+@pytest.mark.parametrize(("chance", "width", "length"), [(0.4, 4, 1), (0.7, 3, 1), (0.9, 2, 3), (0.96, 1, 3)])
+def test_a_fanned_chain_gives_an_unsure_token_more_rivals(chance, width, length):
+    source = Fixed({1: chance, 2: 0.01, 3: 0.01, 4: 0.01, 5: 0.01})
+    expected = {(1,) * depth + (token,) for depth in range(length) for token in range(1, 1 + width)}
+    assert branches(FannedChain(source, 3, [4, 3, 2, 1])) == expected
+
+
 def test_merging_shares_prefixes_and_prunes():
     model = Fixed({1: 0.6, 2: 0.3, 3: 0.1})
     drafters = [Chain([model], 2), FixedTree(Fixed({1: 0.5, 2: 0.2, 3: 0.1}), [[0, 1], [1], [2, 0]])]
@@ -143,7 +207,7 @@ def test_a_cheap_source_extends_a_draft():
 def test_every_policy_keeps_to_its_limits(depth_limit, node_limit):
     source = Fixed(1)
     simple = [Chain([source], 9), BestFirst(source, 30), MonteCarlo(source, 30, 8), Hierarchy([source], 3, 9)]
-    simple += [FixedTree(source, best_tree([0.6, 0.2], 30, 8))]
+    simple += [FixedTree(source, best_tree([0.6, 0.2], 30, 8)), FannedChain(source, 9, [4, 3, 2, 1], 0)]
     for drafter in (*simple, Merge(simple), Route(simple), Extend(simple[0], source), Extend(simple[1], source)):
         kept = branches(drafter, depth_limit=depth_limit, node_limit=node_limit)
         assert 0 < len(kept) <= node_limit
