@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from forerun.backends.base import Cache, CostHint
 from forerun.drafting.tracking import Tracker
 from forerun.errors import ForerunError
@@ -39,6 +41,14 @@ class Guesses(NamedTuple):
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
     law: Probs | None = None  # what the first token was drawn from
+
+
+class Confidence(NamedTuple):
+    """A source's own distribution at a branch. Unlike the chances of its guesses, it has none of the target's noise."""
+
+    first_guess: float  # the probability of the token that it guessed first
+    highest: float  # of its likeliest token
+    probs: Probs  # in any order
 
 
 class Ask(NamedTuple):
@@ -134,6 +144,16 @@ class Source(Part, ABC):
     @abstractmethod
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
         """Up to `count` guesses after each branch, which need not be one that this source proposed."""
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        """What the thresholds of a chain compare. `guesses` is its answer to `ask` in this step, and is not empty.
+
+        A source that ranks its guesses with the target's noise overrides this.
+        """
+        if guesses.law is not None:
+            return Confidence(guesses.chances[0], float(guesses.law.max()), guesses.law)
+        unlisted = max(0, 1 - sum(guesses.chances))  # counted as one token
+        return Confidence(guesses.chances[0], max(guesses.chances), np.array([*guesses.chances, unlisted]))
 
     def serves(self, subject: Subject) -> bool:
         """False if it can have nothing to say about this request."""

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.drafting.base import Ask, Guesses, Subject
+from forerun.drafting.base import Ask, Confidence, Guesses, Subject
 from forerun.errors import ForerunError, check_integer
 from forerun.models.tokenizer import Tokenizer
 from forerun.tree import Floats
@@ -23,6 +23,15 @@ def guesses_from(logits: Floats, ask: Ask, count: int, sample: bool) -> Guesses:
         return Guesses()
     token = sampler.dice.pick(law)
     return Guesses([token], [float(law[token])], law)
+
+
+def confidence_from(logits: Floats, ask: Ask, guesses: Guesses) -> Confidence:
+    """Under the request's options. When decoding is greedy, it is the distribution at temperature 1."""
+    try:
+        probs = ask.subject.sampler.law(logits, ask.branch, soft=True)
+    except ForerunError:  # no token is left to it
+        return Confidence(0, 0, np.zeros(1))
+    return Confidence(float(probs[guesses.tokens[0]]), float(probs.max()), probs)
 
 
 class Shortlists:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Source, Step, Subject
+from forerun.drafting.base import Ask, Guesses, Source, Step, Subject
 from forerun.drafting.growth.chain import Chain
 from forerun.errors import ForerunError, check_integer, check_number
 from forerun.tree import DraftTree, Drawn
@@ -35,7 +35,7 @@ class AdaptiveChain(Chain):
 class FannedChain(Chain):
     """SWIFT's tree (Xia et al., 2024): a chain with rivals beside each token, the more the less sure it is.
 
-    `widths` are for a confidence up to 0.5, 0.8, 0.95 and 1.
+    `widths` are for a likeliest token whose probability is up to 0.5, 0.8, 0.95 and 1.
     """
 
     def __init__(self, source: Source, length: int, widths: list[int], confidence: float = 0.8) -> None:
@@ -55,9 +55,13 @@ class FannedChain(Chain):
         trees, (source,) = super().propose(subjects), self._sources
         for subject, tree in zip(subjects, trees, strict=True):
             asks = [Ask(subject, branch) for branch in tree.branches[:-1]]
-            for node, (tokens, chances, _) in enumerate(source.guess(asks, max(self._widths))):
-                width = self._widths[sum(max(chances, default=0) > level for level in _CONFIDENCES)]
-                for token, chance in zip(tokens[:width], chances, strict=False):
+            for node, guesses in enumerate(source.guess(asks, max(self._widths))):
+                width = self._width(asks[node], guesses) if guesses.tokens else 0
+                for token, chance in zip(guesses.tokens[:width], guesses.chances, strict=False):
                     if tree.child(node, token) is None and len(tree) <= subject.node_limit:
                         tree.add(node, token, tree.acceptance[node] * chance, source.name)
         return trees
+
+    def _width(self, ask: Ask, guesses: Guesses) -> int:
+        highest = self._sources[0].confidence(ask, guesses).highest
+        return self._widths[sum(highest > level for level in _CONFIDENCES)]

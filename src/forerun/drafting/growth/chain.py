@@ -3,23 +3,22 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from forerun.drafting.base import Ask, Drafter, FixedPlan, Guesses, Source, Subject, roots
 from forerun.errors import check_integer, check_number
-from forerun.sampling import dice
+from forerun.sampling.dice import entropy
 from forerun.tree import MOST_NODES, DraftTree, Drawn, Draws
 
-# The rest of a law adds little entropy when the total is near any useful threshold.
+# For the entropy of a source that has no logits, and only lists its guesses.
 _ENTROPY_TOKENS = 32
 
 
 class Chain(Drafter):
     """Each token comes from the first source that has a guess.
 
-    The chain ends with the token whose chance is below `confidence`, or whose law has more than `entropy` nats
-    (SVIP; Zhang et al., 2024), or with which the chance of some rejection passes `risk` (SpecDec++; Huang et al.,
-    2024). That token stays, since dropping a sampled one would bias a ratio rule.
+    The chain ends with a token whose probability is below `confidence`, or whose distribution has more than `entropy`
+    nats (SVIP; Zhang et al., 2024). Both are the source's own, without the target's noise. It also ends where the
+    estimated chance of some rejection passes `risk` (SpecDec++; Huang et al., 2024). That last token stays, since
+    dropping a sampled one would bias a ratio rule.
     """
 
     learns = False
@@ -58,24 +57,24 @@ class Chain(Drafter):
                 asks = [Ask(subjects[index], trees[index].branches[-1]) for index in waiting]
                 answers = dict(zip(waiting, source.guess(asks, count), strict=True))
                 waiting = [index for index, guesses in answers.items() if not guesses.tokens]
-                growing += [
-                    i for i, guesses in answers.items() if guesses.tokens and self._add(trees[i], guesses, source)
-                ]
+                for ask, (index, guesses) in zip(asks, answers.items(), strict=True):
+                    if guesses.tokens:
+                        _add_first_guess(trees[index], guesses, source)
+                        if 1 - trees[index].acceptance[-1] <= self._risk and self._is_sure(source, ask, guesses):
+                            growing.append(index)
         return trees
 
-    def _add(self, tree: DraftTree, guesses: Guesses, source: Source) -> bool:
-        """Returns whether to go on."""
-        tip = len(tree) - 1
-        if guesses.law is not None:
-            tree.draws[tip] = Draws(guesses.law, [guesses.tokens[0]])
-        tree.add(tip, guesses.tokens[0], tree.acceptance[tip] * guesses.chances[0], source.name)
-        return (
-            guesses.chances[0] >= self._confidence
-            and 1 - tree.acceptance[-1] <= self._risk
-            and (self._entropy == math.inf or entropy(guesses) <= self._entropy)
-        )
+    def _is_sure(self, source: Source, ask: Ask, guesses: Guesses) -> bool:
+        if self._entropy == math.inf and (not self._confidence or ask.subject.sampler.greedy):
+            return guesses.chances[0] >= self._confidence  # greedy decoding adds no noise, so this saves a softmax
+        confidence = source.confidence(ask, guesses)
+        if confidence.first_guess < self._confidence:
+            return False
+        return self._entropy == math.inf or entropy(confidence.probs) <= self._entropy
 
 
-def entropy(guesses: Guesses) -> float:
-    law = np.array([*guesses.chances, 1 - sum(guesses.chances)]) if guesses.law is None else guesses.law
-    return dice.entropy(law)
+def _add_first_guess(tree: DraftTree, guesses: Guesses, source: Source) -> None:
+    tip = len(tree) - 1
+    if guesses.law is not None:
+        tree.draws[tip] = Draws(guesses.law, [guesses.tokens[0]])
+    tree.add(tip, guesses.tokens[0], tree.acceptance[tip] * guesses.chances[0], source.name)

@@ -8,8 +8,8 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.base import PREFILL_ROWS, Rows
-from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.from_logits import guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.tables import ending
@@ -17,7 +17,7 @@ from forerun.drafting.vocabularies import Dictionary
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError
 from forerun.models.model import Model
-from forerun.tree import Branch
+from forerun.tree import Branch, Floats
 
 # With fewer of the target's frequent tokens in common, text is the better bridge.
 _ENOUGH_SHARED = 0.5
@@ -54,14 +54,11 @@ class SharedTokens(Wrapper):
         self._translations: dict[Subject, _Translation] = {}
 
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        translated, answers = list(map(self._translate, asks)), []
-        self._source.prepare(translated)
-        for ask, own in zip(asks, translated, strict=True):
-            logits = np.full(ask.subject.sampler.vocab_size, -np.inf, np.float32)
-            if self._source.is_prepared(own):
-                logits[self._dictionary.target_ids] = self._source.logits_at(own)[self._dictionary.draft_ids]
-            answers.append(guesses_from(logits, ask, count, self.samples))
-        return answers
+        self.prepare(asks)
+        return [guesses_from(self._logits_at(ask), ask, count, self.samples) for ask in asks]
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        return confidence_from(self._logits_at(ask), ask, guesses)
 
     def prepare(self, asks: Sequence[Ask]) -> None:
         self._source.prepare(list(map(self._translate, asks)))
@@ -75,6 +72,14 @@ class SharedTokens(Wrapper):
     def finish(self, subject: Subject) -> None:
         if translation := self._translations.pop(subject, None):
             self._source.finish(translation.subject)
+
+    def _logits_at(self, ask: Ask) -> Floats:
+        """By the target's token ids."""
+        logits = np.full(ask.subject.sampler.vocab_size, -np.inf, np.float32)
+        translated = self._translate(ask)
+        if self._source.is_prepared(translated):
+            logits[self._dictionary.target_ids] = self._source.logits_at(translated)[self._dictionary.draft_ids]
+        return logits
 
     def _translate(self, ask: Ask) -> Ask:
         (subject, branch), spell = ask, self._dictionary.spell

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Cache, Layered, Rows
 from forerun.backends.branches import Branches, read_on
-from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.from_logits import Shortlists, guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.errors import check_choice, check_integer
 from forerun.tree import Branch, Floats
@@ -40,6 +40,9 @@ class DraftModel(Source):
             guesses_from(self.logits_at(ask), ask, count, self.samples) if self.is_prepared(ask) else Guesses()
             for ask in asks
         ]
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        return confidence_from(self.logits_at(ask), ask, guesses)
 
     def prepare(self, asks: Sequence[Ask]) -> None:
         branches: dict[Subject, list[Branch]] = {}

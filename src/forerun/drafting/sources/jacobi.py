@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.drafting.base import Ask, Guesses, Source, Step, Subject
-from forerun.drafting.from_logits import guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Step, Subject
+from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.tables import ending
 from forerun.errors import ForerunError, check_choice
 from forerun.tree import Draws, Floats
@@ -33,6 +33,10 @@ class Jacobi(Source):
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
         return [self._guess(ask, count) for ask in asks]
 
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        stale = self._stale_at(ask)
+        return super().confidence(ask, guesses) if stale is None else confidence_from(stale.logits, ask, guesses)
+
     def observe(self, step: Step) -> None:
         for subject, tree, logits, length, *_ in step.outcomes:
             line = [0]
@@ -44,9 +48,12 @@ class Jacobi(Source):
     def finish(self, subject: Subject) -> None:
         self._stale.pop(subject, None)
 
+    def _stale_at(self, ask: Ask) -> _Stale | None:
+        return self._stale.get(ask.subject, {}).get(ask.subject.sampler.position(ask.branch))
+
     def _guess(self, ask: Ask, count: int) -> Guesses:
         (subject, branch), sampler = ask, ask.subject.sampler
-        if (stale := self._stale.get(subject, {}).get(sampler.position(branch))) is None:
+        if (stale := self._stale_at(ask)) is None:
             return Guesses(ending(subject, branch, 1), [0.02])  # a new position starts as a copy of its neighbour
         if not (self.reuses_draws and stale.draws):
             return guesses_from(stale.logits, ask, count, self.samples)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from forerun.backends.composed.backend import ComposedTarget, Query
-from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.from_logits import guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.errors import check_integer
-from forerun.tree import Branch
+from forerun.tree import Branch, Floats
 
 
 class MemberSource(Source):
@@ -18,9 +18,17 @@ class MemberSource(Source):
         self._composed, self.name, self.samples = composed, f"member-{place}", sample
 
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+        pairs = zip(asks, self._logits(asks), strict=True)
+        return [guesses_from(logits, ask, count, self.samples) for ask, logits in pairs]
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        (logits,) = self._logits([ask])  # the member remembers them
+        return confidence_from(logits, ask, guesses)
+
+    def _logits(self, asks: Sequence[Ask]) -> list[Floats]:
         branches: dict[Subject, list[Branch]] = {}
         for subject, branch in asks:
             branches.setdefault(subject, []).append(branch)
         queries = [Query(subject.cache, subject.tokens, own) for subject, own in branches.items() if subject.cache]
         answers = dict(zip(branches, self._composed.backend.ask(queries, [self._member]), strict=True))
-        return [guesses_from(answers[ask.subject][self._member][ask.branch], ask, count, self.samples) for ask in asks]
+        return [answers[ask.subject][self._member][ask.branch] for ask in asks]

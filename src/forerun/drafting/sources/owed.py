@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Guesses, Source
+from forerun.drafting.base import Ask, Confidence, Guesses, Source
 from forerun.drafting.wrapper import Wrapper
 
 
@@ -24,3 +24,7 @@ class Owed(Wrapper):
                 token = ask.subject.sampler.dice.pick(law)
                 answers.append(Guesses([token], [float(law[token])], law))
         return answers
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        is_drawn = guesses.law is not None
+        return super().confidence(ask, guesses) if is_drawn else self._source.confidence(ask, guesses)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import check_integer
 
@@ -19,6 +19,9 @@ class Staged(Wrapper):
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
         self.prepare(asks)
         return self._source.guess(asks, count)
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        return self._source.confidence(ask, guesses)
 
     def prepare(self, asks: Sequence[Ask]) -> None:
         tips = [ask for ask in asks if not self.is_prepared(ask)]

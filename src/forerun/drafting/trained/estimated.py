@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.growth.chain import entropy
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError
 from forerun.models.drafters.decision import DecisionHead, sigmoid
+from forerun.sampling.dice import entropy
 from forerun.tree import Floats
 
 KINDS = ("specdec++", "disco")
@@ -53,7 +53,7 @@ def describe_guesses(
     if kind == "disco":
         rows = ([*own.chances, *[0] * _DISCO_GUESSES][:_DISCO_GUESSES] for own in found.values())
         return answers, {
-            place: np.array([*row, entropy(Guesses((), row)), len(asks[place].branch)], np.float32)
+            place: np.array([*row, entropy(np.array([*row, 1 - sum(row)])), len(asks[place].branch)], np.float32)
             for place, row in zip(found, rows, strict=True)
         }
     further = {place: Ask(asks[place].subject, (*asks[place].branch, own.tokens[0])) for place, own in found.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
 from forerun.drafting.wrapper import Wrapper
 from forerun.tree import Floats
 
@@ -25,6 +25,9 @@ class Personal(Wrapper):
     def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
         answers = {source: iter(source.guess(own, count)) for source, own in self._divided(asks).items()}
         return [next(answers[self._of(ask.subject)]) for ask in asks]
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        return self._of(ask.subject).confidence(ask, guesses)
 
     def prepare(self, asks: Sequence[Ask]) -> None:
         for source, own in self._divided(asks).items():

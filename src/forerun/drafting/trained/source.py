@@ -7,8 +7,8 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.base import Cache, Layered, Rows
-from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.from_logits import guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.reading import Node, Reading
 from forerun.errors import ForerunError
@@ -60,6 +60,11 @@ class Trained(Source):
         self.prepare(asks)
         return [self._guesses(node.logits, ask, count) if (node := self._node(ask)) else Guesses() for ask in asks]
 
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        node = self._node(ask)
+        assert node
+        return confidence_from(self._by_target_id(node.logits, ask), ask, guesses)
+
     def is_prepared(self, ask: Ask) -> bool:
         return self._node(ask) is not None
 
@@ -106,9 +111,12 @@ class Trained(Source):
         if sampler.keeps_the_order and (sampler.greedy or not self.samples):
             places, chances = _core.likeliest(sampler.scores_of(vocabulary, logits, ask.branch), count)
             return Guesses(vocabulary[places].tolist(), chances)
-        whole = np.full(sampler.vocab_size, -np.inf, np.float32)
-        whole[vocabulary] = logits
-        return guesses_from(whole, ask, count, self.samples)
+        return guesses_from(self._by_target_id(logits, ask), ask, count, self.samples)
+
+    def _by_target_id(self, logits: Floats, ask: Ask) -> Floats:
+        whole = np.full(ask.subject.sampler.vocab_size, -np.inf, np.float32)
+        whole[self._vocabulary] = logits
+        return whole
 
     def _catch_up(self, subjects: Iterable[Subject]) -> set[Subject]:
         """Has the drafter read each text up to its root. Returns those that there was room for."""

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from forerun.backends.native.sketch import Sketch, View
-from forerun.drafting.base import Ask, Guesses, Source, Subject
-from forerun.drafting.from_logits import Shortlists, guesses_from
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.tree import Branch, Floats
 
@@ -33,6 +33,11 @@ class ViewSource(Source):
             Guesses() if x is None else guesses_from(x, ask, count, self.samples)
             for ask, x in zip(asks, found, strict=True)
         ]
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        logits = self.logits_at(ask)
+        assert logits is not None
+        return confidence_from(logits, ask, guesses)
 
     def prepare(self, asks: Sequence[Ask]) -> None:
         wanted: dict[View, dict[Subject, list[Branch]]] = {}

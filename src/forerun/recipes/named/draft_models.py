@@ -6,7 +6,10 @@ from forerun.recipes.named.method import MODEL, SUFFIX, best_first, chain, metho
 _TWO_TREES = [best_first(MODEL, 7, depth=4), best_first(SUFFIX, 7, depth=7)]
 _STAGED = part("staged", source=MODEL, helper=SUFFIX)
 _BANDIT = part("bandit", sources=[MODEL], lengths=[1, 2, 4, 7])
-_BANDIT_DIFFERS = "The reward is tokens per second, and it carries over between requests. Follows the abstract."
+_BANDIT_DIFFERS = (
+    "The reward is tokens per second. Exploration is scaled to the rewards' observed spread, not to their range. A"
+    " step's requests share one length, and what is learned carries over between requests. Follows the abstract."
+)
 
 METHODS = [
     method("draft-model", chain(MODEL, 4), "A chain of 4, ranked with the target's noise", "Daliri et al., 2024"),
@@ -27,7 +30,7 @@ METHODS = [
     method(
         "svip",
         chain(MODEL, 40, entropy=0.6),
-        "A chain of up to 40 that ends at a law above 0.6 nats",
+        "A chain of up to 40 that ends where the drafter's entropy is above 0.6 nats",
         "SVIP, Zhang et al., 2024",
     ),
     method(

@@ -79,7 +79,7 @@ METHODS = [
         chain(part("estimated", source=GIVEN, kind="disco"), 12, confidence=0.5),
         "A chain that a classifier of the drafter's law ends",
         "DISCO, Mamou et al., 2024",
-        "The classifier learns from real verdicts.",
+        "The classifier learns from real verdicts. When sampling, the chances that it reads have the target's noise.",
     ),
     method(
         "adaeagle",
