@@ -62,21 +62,31 @@ class Graphs:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # for this shape alone: experts are chosen on the host only past some size
-                if not self.failures:
-                    log.warning("Some passes cannot be CUDA graphs, so they are slower: %s", first_line(error))
-                self.failures += 1
+                self._note_failure(error)
                 return function
             finally:
                 torch.cuda.set_sync_debug_mode(usual)
-            graph = torch.cuda.CUDAGraph()
-            with _no_collection(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                results = function()
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+            try:
+                with _no_collection(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                    results = function()
+            except RuntimeError as error:  # running out of memory is one too: a graph needs more than a plain call
+                self._note_failure(error)
+                self._pool = None  # it may be left half-open, so no further shape is captured
+                return function
+            finally:
+                torch.cuda.set_stream(stream)  # a capture that fails as it ends stays on its own stream
 
         def replay() -> Results:
             graph.replay()
             return results
 
         return replay
+
+    def _note_failure(self, error: RuntimeError) -> None:
+        if not self.failures:
+            log.warning("Some passes cannot be CUDA graphs, so they are slower: %s", first_line(error))
+        self.failures += 1
 
 
 @contextmanager

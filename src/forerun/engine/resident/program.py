@@ -67,5 +67,6 @@ class Program:
             target.keep_path(trees, path)
             draft.keep_path(drafts._replace(starts=starts), path)
         places = ((guesses == chosen[:, :, None]).cumsum(2) == 0).sum(2)
-        table = torch.stack([tokens, chosen, places, reached.long(), peaks.isfinite().long()], 1)
+        finite = peaks.isfinite() & logits.amax(2).isfinite()  # a ban or a cut may hide a NaN from the scores
+        table = torch.stack([tokens, chosen, places, reached.long(), finite.long()], 1)
         return table, logits.take_along_dim(path[:, :, None], 1)
