@@ -28,6 +28,10 @@ class Finding:
     words: str
     figures: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def drafted_nothing(self) -> bool:
+        return self.figures.get("drafted") == 0
+
 
 @dataclass(frozen=True)
 class Audit:
@@ -135,7 +139,8 @@ class Audit:
         value, error = fit.divergence()
         bound = "at least " * bool(fit.p_values())
         words = f"Each token is {bound}{value:.3f} ± {error:.3f} from the target's law in total variation."
-        return Finding("divergence", None, words, figures | {"total_variation": value, "standard_error": error})
+        finding = Finding("divergence", None, words, figures | {"total_variation": value, "standard_error": error})
+        return _unless_idle(finding) if finding.drafted_nothing else finding
 
     def _generate(self) -> tuple[Fit, dict[str, Any]]:
         fit, outputs, runs = Fit(self.plain), list[Output](), count()
@@ -152,6 +157,15 @@ class Audit:
             for each, output in zip(asked, outputs[-len(asked) :], strict=True):
                 fit.add(*each, output.token_ids)
         return fit, _counts(outputs)
+
+
+def check_something_was_drafted(findings: Sequence[Finding]) -> None:
+    """Without drafts any recipe decodes plainly, so such an audit must not pass."""
+    if idle := [finding.check for finding in findings if finding.drafted_nothing]:
+        raise ForerunError(
+            f"nothing was drafted in the check of {' or '.join(idle)}, so the guarantee was not tested: "
+            "give the recipe what it drafts from, or other --prompts"
+        )
 
 
 class _WithinLimits(Drafter):

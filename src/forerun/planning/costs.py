@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.base import CostHint
+from forerun.errors import check_integer, check_number
 
 # The cost is linear in rows between these, and goes on past the last at the slope before it.
 _KNOTS = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128])
@@ -22,6 +23,10 @@ _OUTLIER = 2.5  # standard deviations
 # Prices swing by these many standard deviations in turn, and by half at most.
 # Passes that were all of one size would teach nothing.
 _SWINGS = (-0.3, 0.7, -0.9, 0.2)
+
+# No machine's pass is quicker or slower than these, and the filter's products of figures between them stay finite.
+LEAST_SECONDS, MOST_SECONDS = 1e-7, 1e4
+_MOST_RATIO = 1e3  # of any figure, or its standard deviation, to the cost of one row
 
 _PLACES = np.array([-100, *np.log2(_KNOTS[1:]), 100, 200])
 _CORRELATION = np.exp(-np.abs(_PLACES[:, None] - _PLACES) / 2)
@@ -137,12 +142,14 @@ class PassCosts:
         return {"mean": self._mean.tolist(), "covariance": self._covariance.tolist(), "timings": self.timings}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Raises, and changes nothing, if `state` is not what some machine could have taught."""
         mean, covariance = np.array(state["mean"], float), np.array(state["covariance"], float)
         if (mean.shape, covariance.shape) != (self._mean.shape, self._covariance.shape):
             raise ValueError("the costs have another shape")
-        if not (np.isfinite(covariance).all() and np.isfinite(mean).all() and mean[0] > 0):
+        most = _MOST_RATIO * check_number("the cost of a row", mean[0], LEAST_SECONDS, MOST_SECONDS)
+        if not ((np.abs(mean) <= most).all() and (np.abs(covariance) <= most**2).all()):
             raise ValueError("the costs are out of range")
-        self.timings = int(state["timings"])
+        self.timings = check_integer("timings", state["timings"], 0, 2**53)
         # Today's load is unknown. Rows that looked dearer than the hint get another chance.
         self._mean = np.minimum(mean, 0.7 * mean + 0.3 * self._hinted * (mean[0] / self._hinted[0]))
         self._covariance = covariance + 0.2**2 * np.outer(mean, mean) + 0.05 * self._doubt()

@@ -16,12 +16,14 @@ from forerun.backends.timing import median_seconds, run_chain
 from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError, check_choice, check_integer, check_number, check_version
 from forerun.files import atomic_writer, read_json_object
+from forerun.planning.costs import LEAST_SECONDS, MOST_SECONDS
 
 VERSION = 1
 
 _ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64)
 _LONG_CONTEXT = 6 * PREFILL_ROWS
 _WIDE = 12
+_MOST_ROWS = 10**9 - 1  # far above any pass, and far below where a float loses whole numbers
 
 
 @dataclass(frozen=True)
@@ -77,17 +79,24 @@ def parse_cost_table(raw: dict[str, Any]) -> CostTable:
 def _parse_costs(raw: object) -> Costs:
     if not isinstance(raw, dict) or not isinstance(raw.get("rows"), dict):
         raise ForerunError('each model needs seconds by rows, as in {"target": {"rows": {"1": 0.02, "64": 0.03}}}')
-    rows = {
-        check_integer("a row count", int(size) if size.strip().isdecimal() else size, 1): check_number(
-            f"the seconds for {size} rows", seconds, 1e-7, 1e4
-        )
-        for size, seconds in raw["rows"].items()
-    }
+    rows: dict[int, float] = {}
+    for text, seconds in raw["rows"].items():
+        if (size := _row_count(text)) in rows:
+            raise ForerunError(f"rows gives the seconds for {size} rows twice")
+        rows[size] = check_number(f"the seconds for {size} rows", seconds, LEAST_SECONDS, MOST_SECONDS)
     if 1 not in rows or len(rows) < 2:
         raise ForerunError("rows needs the seconds for 1 row and for at least one other size")
     limits = {"slot": 1, "pair": 1, "head": 0.9 * min(rows.values())}
     others = (check_choice("key", key, ["rows", *limits]) for key in raw if key != "rows")
     return Costs(rows, **{key: check_number(key, raw[key], 0, limits[key]) for key in others})
+
+
+def _row_count(text: str) -> int:
+    try:
+        count: object = int(text)
+    except ValueError:
+        count = text
+    return check_integer("a row count", count, 1, _MOST_ROWS)
 
 
 def measure_cost_table(models: LoadedModels) -> CostTable:

@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from forerun import _core
 from forerun.drafting.base import NoDraft, Step, Subject
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, check_integer
 from forerun.replay.cost_table import CostTable, parse_cost_table
 from forerun.sampling.options import Sampling
-from forerun.stored import StoredFormat
+from forerun.stored import Arrays, StoredFormat
 from forerun.tree import Floats
 
 TRACE = StoredFormat("trace", 1)
 TOP = 16
+_LONGEST_CONTEXT = 2**31
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,37 @@ class Trace:
 def read_trace(path: Path) -> Trace:
     about, arrays = TRACE.read(path)
     try:
+        _check_types(about, arrays)
         recordings, start = [], 0
         for number, (name, task, prompt_length, length) in enumerate(about.pop("questions")):
             rows = slice(start - number, start - number + length - 1)
             tokens = arrays["tokens"][start : start + length].tolist()
             top_tokens, top_logits = arrays["top_tokens"][rows], arrays["top_logits"][rows]
-            if not 0 < prompt_length < len(tokens) or not top_tokens.shape == top_logits.shape == (length - 1, TOP):
+            check_integer("a prompt's length", prompt_length, 1, len(tokens) - 1)
+            if len(tokens) != length or not top_tokens.shape == top_logits.shape == (length - 1, TOP):
                 raise ValueError
             recordings.append(Recording(str(name), str(task), prompt_length, tokens, top_tokens, top_logits))
             start += length
         options = about.pop("sampling")
+        if options["seed"] == -1:  # in a trace it is a fixed seed, with this one's noise
+            options["seed"] = 2**64 - 1
         sampling = Sampling(**options | {"logit_bias": {int(t): bias for t, bias in options["logit_bias"].items()}})
         return Trace(sampling=sampling, costs=parse_cost_table(about.pop("costs")), recordings=recordings, **about)
-    except (ForerunError, KeyError, TypeError, ValueError, AttributeError):
+    except (ForerunError, KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise TRACE.damaged(path) from None
+
+
+def _check_types(about: dict[str, Any], arrays: Arrays) -> None:
+    """Raises ValueError or ForerunError if they are not what `Trace.write` gives."""
+    check_integer("context", about["context"], 2, _LONGEST_CONTEXT)
+    names = about["model"], about["tokenizer"], about["weights"], "" if about["draft"] is None else about["draft"]
+    tokens, top_tokens, top_logits = arrays["tokens"], arrays["top_tokens"], arrays["top_logits"]
+    if not (about["questions"] and all(isinstance(name, str) for name in names)):
+        raise ValueError("it has no questions, or a name that is not text")
+    if tokens.ndim != 1 or (tokens.dtype.kind, top_tokens.dtype.kind, top_logits.dtype.kind) != ("i", "i", "f"):
+        raise ValueError("an array has another type")
+    if not (top_logits < np.inf).all():  # minus infinity is padding
+        raise ValueError("its logits are not finite")
 
 
 class Recorder(NoDraft):
