@@ -1,20 +1,23 @@
 """A model's config, tokenizer and, when they are first needed, weights."""
 
 import os
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.files import read_json_object
-from forerun.models.config import Config, parse_config
+from forerun.models.adapters import adapted_vocab_size, find_base
+from forerun.models.config import Config, check_causal, parse_config, parse_model_config
+from forerun.models.generation_config import read_generation_config
 from forerun.models.gguf import decoder as gguf_decoder
 from forerun.models.gguf.files import find_files, is_gguf
 from forerun.models.gguf.header import read_gguf
+from forerun.models.gguf.sampling import as_generation_config
 from forerun.models.gguf.vocabulary import build_tokenizer
 from forerun.models.repository import ADAPTER, Repository
 from forerun.models.safetensors_files import read_checkpoint
 from forerun.models.siblings import small_sibling
+from forerun.models.tensor_names import by_name, with_native_names
 from forerun.models.tensors import Checkpoint
 from forerun.models.tokenizer import NoText, Tokenizer, read_tokenizer
 from forerun.models.transformers_config import (
@@ -24,9 +27,6 @@ from forerun.models.transformers_config import (
     traits_of,
     vocabulary_and_context,
 )
-
-_GGUF_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_GGUF_SAMPLING["penalty_repeat"] = "repetition_penalty"
 
 
 class Live(NamedTuple):
@@ -56,7 +56,6 @@ ModelName = str | os.PathLike[str]
 
 
 class Model:
-    _read_checkpoint: Callable[[], Checkpoint]
     declared_format: str | None  # of the weights, if they have yet to be downloaded
     generation_config: dict[str, Any]
     repository: Repository | None = None  # a GGUF file has none
@@ -94,14 +93,16 @@ class Model:
 
     def _open_repository(self, repository: Repository) -> None:
         self.name = repository.name
-        if repository.has(ADAPTER) and not repository.has("config.json"):
-            base = read_json_object(repository.fetch(ADAPTER)).get("base_model_name_or_path")
-            self.adapter, repository = repository, Repository(base)  # type: ignore[arg-type]
-        self.repository, raw = repository, read_json_object(repository.fetch("config.json"))
+        if repository.has(ADAPTER):
+            self.adapter = repository
+            repository = find_base(self.adapter)
+        self.repository = repository
+        raw = read_json_object(repository.fetch("config.json"))
         try:
+            check_causal(raw)
             if self.adapter:
                 raise UnsupportedError("an adapter is not supported")
-            self._config = parse_config(raw)
+            self._config = parse_model_config(raw)
         except UnsupportedError as error:
             self.why_not_native = f"{self.name}: {str(error).rsplit(': ', 1)[0]} by the native back end"
             require_torch(self.why_not_native)
@@ -111,34 +112,33 @@ class Model:
             raise ForerunError(f"config.json of {self.name}: {error}") from None
         else:
             self.vocab_size, self.context = self._config.vocab_size, self._config.context
+        if self.adapter:
+            self.vocab_size = adapted_vocab_size(self.adapter) or self.vocab_size
         self.declared_format = "f32" if (raw.get("dtype") or raw.get("torch_dtype")) == "float32" else "bf16"
-        self.tokenizer = read_tokenizer(
-            self.adapter if self.adapter and self.adapter.has("tokenizer.json") else repository
-        )
-        self.generation_config = read_json_object(
-            repository.fetch("generation_config.json", missing_ok=True), missing_ok=True
-        )
+        self.tokenizer = read_tokenizer(self._holder_of("tokenizer.json"))
+        self.generation_config = read_generation_config(self._holder_of("generation_config.json"), raw)
         self._listed_ends = self.generation_config.get("eos_token_id", raw.get("eos_token_id"))
-        self._read_checkpoint = lambda: read_checkpoint(repository)
+
+    def _holder_of(self, filename: str) -> Repository:
+        """An adapter's own file comes before its base model's."""
+        assert self.repository
+        return self.adapter if self.adapter and self.adapter.has(filename) else self.repository
 
     def _open_gguf(self, name: str | os.PathLike[str]) -> None:
         self.name, paths = os.fspath(name), find_files(name)
         parts = list(map(read_gguf, paths))
-        metadata, tensors = parts[0][0], {key: tensor for _, own in parts for key, tensor in own.items()}
+        metadata = parts[0][0]
+        tensors = by_name(item for _, part in parts for item in part.items())
         try:
             self._config = parse_config(gguf_decoder.as_config(metadata, tensors))
+            named = gguf_decoder.renamed(metadata, tensors, self._config)
             codec, settings, self._listed_ends = build_tokenizer(metadata)
         except ForerunError as error:
             raise ForerunError(f"{self.name}: {error}") from None
         self.vocab_size, self.context = self._config.vocab_size, self._config.context
         self.declared_format, self.tokenizer = None, Tokenizer(self.name, codec, settings)
-        self.generation_config = {
-            ours: metadata[key]
-            for theirs, ours in _GGUF_SAMPLING.items()
-            if (key := f"general.sampling.{theirs}") in metadata
-        }
-        named = gguf_decoder.renamed(metadata, tensors, self.config)
-        self._read_checkpoint = lambda: Checkpoint(self.name, paths, named, is_gguf=True)
+        self.generation_config = as_generation_config(metadata)
+        self.checkpoint = Checkpoint(self.name, paths, named, is_gguf=True)
 
     @property
     def config(self) -> Config:
@@ -157,7 +157,9 @@ class Model:
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """Downloads the weights."""
-        return self._read_checkpoint()
+        assert self.repository  # a GGUF file's is set when it is opened
+        checkpoint = read_checkpoint(self.repository)
+        return checkpoint if self.why_not_native else with_native_names(checkpoint, self._config.tied_embeddings)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways of stretching them."""
+"""Rotary position embeddings, and the ways of scaling them to longer contexts."""
 
 import math
 from collections.abc import Mapping
@@ -6,70 +6,132 @@ from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, UnsupportedError, check_number
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 
 class Rope(NamedTuple):
-    frequencies: tuple[float, ...]  # one for each pair of dimensions that turns
+    frequencies: tuple[float, ...]  # one for each pair of dimensions that is rotated
     scale: float = 1.0  # of the cosines and sines
-    context: int | None = None  # if it differs from the config's
 
 
-def parse_rope(rope: object, raw: Mapping[str, Any], head_dim: int) -> Rope:
-    """`raw`, the whole config, has the settings that older files keep outside `rope`."""
-    if not isinstance(rope, dict):
-        raise ForerunError("the RoPE settings must be a JSON object")
+def rope_settings(config: Mapping[str, Any], local_rope: bool) -> dict[str, dict[str, Any]]:
+    """The RoPE settings of each type of layer, gathered from the old and new keys as transformers does."""
+    parameters = _object("rope_parameters", config.get("rope_parameters"))
+    scaling = _object("rope_scaling", config.get("rope_scaling"))
+    shared = {"rope_theta": config.get("rope_theta"), "partial_rotary_factor": config.get("partial_rotary_factor")}
+    if local_rope:
+        if flat := parameters.keys() - {FULL, SLIDING}:
+            raise UnsupportedError(
+                f"{min(flat)!r:.60} outside {FULL} and {SLIDING} in rope_parameters is not supported: move it into one"
+            )
+        full = _object(FULL, parameters.get(FULL)) if parameters else {"rope_type": "default"}
+        sliding = _object(SLIDING, parameters.get(SLIDING))
+        return {
+            FULL: _completed(full | scaling, shared),
+            SLIDING: _completed(sliding, shared | {"rope_theta": config["rope_local_base_freq"]}),
+        }
+    rope = _completed(scaling or parameters, shared)
+    if original := config.get("original_max_position_embeddings"):  # this key alone wins over the one inside
+        rope["original_max_position_embeddings"] = original
+    if config["model_type"] == "phi3" and rope["rope_type"] in ("su", "yarn"):  # LongRoPE's older names
+        rope["rope_type"] = "longrope"
+    return {FULL: rope, SLIDING: rope}
 
-    def setting(key: str, default: float | None = None) -> float:
-        value = next((value for value in (rope.get(key), raw.get(key)) if value is not None), default)
-        return check_number(key, value, 1e-3, 1e12)
 
-    share = setting("partial_rotary_factor", 1)
-    size, base = int(head_dim * share), setting("rope_theta", 10000)
-    if (share != 1 and raw["model_type"] != "phi3") or not 2 <= size <= head_dim or size % 2:
-        raise UnsupportedError(f"partial_rotary_factor = {share} is not supported here: choose a model without it")
+def parse_rope(rope: Mapping[str, Any], head_dim: int, stated_context: int) -> Rope:
+    """`rope` is one of the results of `rope_settings`, and `stated_context` is max_position_embeddings."""
+    share = _number(rope, "partial_rotary_factor", 1)
+    size = int(head_dim * share)
+    if not 2 <= size <= head_dim or size % 2:
+        raise UnsupportedError(f"partial_rotary_factor = {share} is not supported: choose a model without it")
+    base = _number(rope, "rope_theta", 10000)
     plain = [base ** (-pair / size) for pair in range(0, size, 2)]
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
-        return Rope(tuple(plain))
-    if kind == "linear":
-        return Rope(tuple(frequency / setting("factor") for frequency in plain))
-    if kind == "factors":  # as GGUF stores Llama 3's
-        return Rope(_divided(plain, rope.get("short_factor")))
+    match rope["rope_type"]:
+        case "default":
+            return Rope(tuple(plain))
+        case "linear":
+            return Rope(_divided(plain, [_number(rope, "factor")] * len(plain)))
+        case "factors":  # as GGUF stores Llama 3's
+            return Rope(_divided(plain, rope.get("short_factor")))
+        case "longrope":
+            original, factor = _original_and_factor(rope, stated_context)
+            scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+            return Rope(_divided(plain, rope.get("short_factor")), _number(rope, "attention_factor", scale))
+        case "llama3":
+            original, factor = _original_and_factor(rope, stated_context)
+            low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
+            if high < low:
+                raise ForerunError("RoPE's high_freq_factor must not be below its low_freq_factor")
+            kept = [(original * frequency / math.tau - low) / max(high - low, 1e-9) for frequency in plain]
+            return Rope(_blended(plain, kept, factor))
+        case "yarn" if base != 1:
+            return _yarn(rope, plain, base, stated_context)
+        case kind:
+            raise UnsupportedError(f"RoPE scaling of type {kind!r:.40} is not supported: choose a model without it")
 
-    longest = setting("max_position_embeddings", 2048)
-    original = check_number(
-        "original_max_position_embeddings",
-        raw.get("original_max_position_embeddings") or setting("original_max_position_embeddings", longest),
-        2,
-        2**31,
-    )
-    factor = setting("factor", longest / original)
-    if kind == "longrope" or (kind in ("su", "yarn") and raw["model_type"] == "phi3"):
-        # Past the original length, transformers changes the angles of the whole text, so the context ends there.
-        scale = setting("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
-        return Rope(_divided(plain, rope.get("short_factor")), scale, int(min(original, longest)))
-    # Pairs that turn often within the original context stay as they are, slow ones are stretched, and the rest blend.
-    if kind == "llama3":
-        low, high = setting("low_freq_factor"), setting("high_freq_factor")
-        kept = [(original * frequency / math.tau - low) / max(high - low, 1e-9) for frequency in plain]
-        return Rope(_blended(plain, kept, factor))
-    if kind != "yarn" or base == 1:
-        raise UnsupportedError(f"RoPE scaling of type {kind!r:.40} is not supported: choose a model without it")
-    turns = setting("beta_fast", 32), setting("beta_slow", 1)
-    first, last = (size * math.log(original / (count * math.tau)) / (2 * math.log(base)) for count in turns)
+
+def scaled_context(rope: Mapping[str, Any], stated_context: int, local_rope: bool) -> int:
+    """The longest text that a model takes, given the RoPE settings of its layers with full attention."""
+    match rope.get("rope_type"):
+        case "longrope":  # past the original length, transformers changes the angles of the whole text
+            original, _ = _original_and_factor(rope, stated_context)
+            return int(min(original, stated_context))
+        case "yarn":
+            original, factor = _original_and_factor(rope, stated_context)
+            return int(max(stated_context, original * factor))
+        case "linear" if not local_rope:  # Gemma 3 states the length after scaling, and the others that before it
+            return int(stated_context * max(1, _number(rope, "factor")))
+        case _:
+            return stated_context
+
+
+def _object(name: str, value: object) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise ForerunError(f"{name} must be a JSON object")
+    return value or {}
+
+
+def _completed(rope: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
+        raise UnsupportedError(f"a RoPE of its own for {nested[0]!r:.60} is not supported: choose a model without it")
+    given = {key: value for key, value in rope.items() if value is not None}
+    return {**defaults, **given, "rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+
+
+def _number(rope: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    return check_number(key, default if rope.get(key) is None else rope[key], 1e-3, 1e12)
+
+
+def _original_and_factor(rope: Mapping[str, Any], stated_context: int) -> tuple[float, float]:
+    """The context that the model was first trained on, and how many times longer scaling makes it."""
+    key = "original_max_position_embeddings"
+    original = check_number(key, rope.get(key) or stated_context, 2, 2**31)
+    return original, _number(rope, "factor", stated_context / original)
+
+
+def _yarn(rope: Mapping[str, Any], plain: list[float], base: float, stated_context: int) -> Rope:
+    original, factor = _original_and_factor(rope, stated_context)
+
+    def pair_that_turns(times: float) -> float:
+        return len(plain) * math.log(original / (times * math.tau)) / math.log(base)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first = pair_that_turns(_number(rope, "beta_fast") if rope.get("beta_fast") else 32)
+    last = pair_that_turns(_number(rope, "beta_slow") if rope.get("beta_slow") else 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     kept = [1 - (pair - first) / (last - first or 1e-3) for pair in range(len(plain))]
-    weights = (
-        (setting("mscale"), setting("mscale_all_dim")) if rope.get("mscale") and rope.get("mscale_all_dim") else (1, 0)
-    )
-    above, below = (1 + 0.1 * weight * math.log(max(factor, 1)) for weight in weights)
-    return Rope(
-        _blended(plain, kept, factor), setting("attention_factor", above / below), int(max(longest, original * factor))
-    )
+    scale = magnitude(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = magnitude(_number(rope, "mscale")) / magnitude(_number(rope, "mscale_all_dim"))
+    return Rope(_blended(plain, kept, factor), _number(rope, "attention_factor", scale))
 
 
 def _blended(plain: list[float], kept: list[float], factor: float) -> tuple[float, ...]:
+    """Pairs that turn often within the original context stay as they are, slow ones are scaled, and the rest blend."""
     shares = (min(1, max(0, share)) for share in kept)
     return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, shares, strict=True))
 

@@ -6,38 +6,46 @@ from pathlib import Path
 from forerun.errors import ForerunError
 from forerun.files import read_json_object
 from forerun.models.repository import Repository
+from forerun.models.tensor_names import by_name, is_harmless
 from forerun.models.tensors import Checkpoint, Tensor
 from forerun.stored import read_header
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-# Gemma 3 may come with a model of images, of which text needs nothing.
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_LONGEST_NAME = 255  # in bytes, on the usual file systems
+# Where a model of images and text, such as Gemma 3, keeps its decoder.
 _TEXT_SIDE = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 def read_checkpoint(repository: Repository) -> Checkpoint:
+    """Downloads the weights. Leaves out the tensors that play no part in generating text."""
     paths = [repository.fetch(filename) for filename in shard_names(repository)]
-    found = (item for path in paths for item in _tensors_in(path).items())
-    tensors = {_TEXT_SIDE.sub("", name): tensor for name, tensor in found if not _VISION.match(name)}
-    return Checkpoint(repository.name, paths, tensors)
+    found = (item for path in paths for item in tensors_in(path).items())
+    needed = ((_TEXT_SIDE.sub("", name), tensor) for name, tensor in found if not is_harmless(name))
+    return Checkpoint(repository.name, paths, by_name(needed))
 
 
 def shard_names(repository: Repository) -> list[str]:
-    if repository.has(SINGLE):
-        return [SINGLE]
-    if not repository.has(INDEX):
+    """The files of weights that transformers would load."""
+    filename = _named_weights(repository) or next(filter(repository.has, (SINGLE, INDEX)), None)
+    if filename is None:
         raise ForerunError(
             f"{repository.name} has no {SINGLE} in {repository.folder}: "
             "finish its download, or convert it to safetensors (pickled weights are never loaded)"
         )
-    index = repository.fetch(INDEX)
+    if filename.endswith(".safetensors"):
+        return [filename]
+    index = repository.fetch(filename)
     shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-        raise ForerunError(f"{index} must have a weight_map that names files in its own folder")
+    if not (shards and isinstance(shards, dict) and all(_is_file(name, ".safetensors") for name in shards.values())):
+        raise ForerunError(f"{index} must have a weight_map that names safetensors files in its own folder")
     return sorted(set(shards.values()))
 
 
-def _tensors_in(path: Path) -> dict[str, Tensor]:
+def has_weights(repository: Repository) -> bool:
+    return bool(_named_weights(repository)) or repository.has(SINGLE) or repository.has(INDEX)
+
+
+def tensors_in(path: Path) -> dict[str, Tensor]:
     try:
         header, start = read_header(path)
     except ForerunError as error:
@@ -48,3 +56,22 @@ def _tensors_in(path: Path) -> dict[str, Tensor]:
         begin, end = entry["data_offsets"]
         tensors[name] = Tensor(path, start + begin, entry["dtype"].lower(), tuple(entry["shape"]), end - begin)
     return tensors
+
+
+def _named_weights(repository: Repository) -> str | None:
+    """The file that config.json asks for in place of the usual one."""
+    config = read_json_object(repository.fetch("config.json", missing_ok=True), missing_ok=True)
+    filename = config.get("transformers_weights")
+    if filename is not None and not _is_file(filename, ".safetensors", ".safetensors.index.json"):
+        raise ForerunError(
+            f"transformers_weights in config.json of {repository.name} must name a safetensors file, or its index, "
+            f"in the same folder, not {filename!r:.60}"
+        )
+    return filename
+
+
+def _is_file(name: object, *suffixes: str) -> bool:
+    """Whether this is a plain file name, which cannot lead out of the model's folder."""
+    if not (isinstance(name, str) and name.isprintable() and name.endswith(suffixes)):
+        return False
+    return Path(name).name == name and len(name.encode()) <= _LONGEST_NAME

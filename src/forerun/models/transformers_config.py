@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, check_integer, first_line
+from forerun.models.config import LONGEST_CONTEXT
+from forerun.models.rope import FULL, scaled_context
 
 _LENGTHS = ("max_target_positions", "max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048  # for a model without positions
@@ -47,9 +49,13 @@ def traits_of(config: Any) -> Traits:
 
 def vocabulary_and_context(config: Any) -> tuple[int, int]:
     text = config.get_text_config(decoder=True)
-    longest = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), _UNSTATED_CONTEXT)
+    stated = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), _UNSTATED_CONTEXT)
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, the angles would depend on the longest text in the pass
-        longest = min(longest, rope.get("original_max_position_embeddings", longest))
+    local_rope = FULL in rope
+    if local_rope:
+        rope = rope[FULL] or {}
+    elif original := getattr(text, "original_max_position_embeddings", None):
+        rope = {**rope, "original_max_position_embeddings": original}
+    context = scaled_context(rope, check_integer("max_position_embeddings", stated, 2, 2**53), local_rope)
     vocab_size = check_integer("vocab_size", getattr(text, "vocab_size", None), 1, 2**24)
-    return vocab_size, min(check_integer("max_position_embeddings", longest, 2), 2**23)
+    return vocab_size, min(context, LONGEST_CONTEXT)

@@ -4,31 +4,35 @@ Stage 0 is the embedding. Each layer's attention and MLP are the next two stages
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from forerun import _core
 from forerun.backends.native.weights import Stack
 from forerun.models.config import Config
+from forerun.models.tensor_names import EMBEDDINGS, HEAD
 from forerun.models.tensors import Checkpoint
 
-_EMBEDDINGS, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+_FINAL_NORM = "model.norm.weight"
 _HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
 def matrix_shapes(config: Config) -> dict[str, dict[str, tuple[int, int]]]:
     """For each packed matrix, the checkpoint's tensors that it stacks."""
-    shapes = {"embeddings": {_EMBEDDINGS: (config.vocab_size, config.hidden_size)}}
+    shapes = {"embeddings": {EMBEDDINGS: (config.vocab_size, config.hidden_size)}}
     for layer in range(config.layers):
         for name, parts in _layer_matrices(config).items():
             shapes[f"{layer}.{name}"] = {_in_layer(layer, part): shape for part, shape in parts.items()}
     if not config.tied_embeddings:
-        shapes["head"] = {_HEAD: (config.vocab_size, config.hidden_size)}
+        shapes["head"] = {HEAD: (config.vocab_size, config.hidden_size)}
     return shapes
 
 
 def find_stacks(config: Config, checkpoint: Checkpoint) -> dict[str, Stack]:
     """Checks every tensor against the config, before any is read."""
+    if HEAD in checkpoint.tensors:
+        config = replace(config, tied_embeddings=False)
     shapes, vectors = matrix_shapes(config), _vector_sizes(config)
     stacks = {
         name: Stack([checkpoint.tensor(part, *shape) for part, shape in parts.items()], name in ("embeddings", "head"))
@@ -36,10 +40,10 @@ def find_stacks(config: Config, checkpoint: Checkpoint) -> dict[str, Stack]:
     }
     for name, size in vectors.items():
         checkpoint.tensor(name, size)
-    known = {_HEAD, *vectors, *(part for parts in shapes.values() for part in parts)}
+    known = {*vectors, *(part for parts in shapes.values() for part in parts)}
     for name in checkpoint.tensors:
-        if name not in known and not name.endswith("rotary_emb.inv_freq"):
-            raise checkpoint.mismatch(f"{name} has no place in the model")
+        if name not in known:
+            raise checkpoint.mismatch(f"{name!r:.100} has no place in the model")
     return stacks
 
 
@@ -93,7 +97,7 @@ def describe(
         add_update(layer, norms.get("after_mlp"))
     program.stage()
     program.rms_norm(residual, norm_weight(_FINAL_NORM), epsilon, residual)  # in place, where a tap can read it
-    program.head(embeddings if config.tied_embeddings else matrices["head"][0], residual, config.logit_cap)
+    program.head(matrices["head"][0] if "head" in matrices else embeddings, residual, config.logit_cap)
 
 
 def _layer_matrices(config: Config) -> dict[str, dict[str, tuple[int, int]]]:

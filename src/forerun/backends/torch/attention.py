@@ -79,13 +79,15 @@ def attend(
 
 def _window(module: Any, arguments: dict[str, Any]) -> int:
     """Some models give their window only to the mask, which is not made here."""
-    if "sliding_window" in arguments:
-        return int(arguments["sliding_window"] or 0)
+    if arguments.get("sliding_window"):
+        return int(arguments["sliding_window"])
     settings = vars(module.config)
     if not hasattr(type(module.config), "sliding_window"):  # left over from another architecture
         return 0
-    kinds = settings.get("layer_types")
-    slides = kinds[module.layer_idx] == "sliding_attention" if kinds else settings.get("use_sliding_window", True)
+    if kinds := settings.get("layer_types"):
+        slides = kinds[module.layer_idx] == "sliding_attention"
+    else:
+        slides = "sliding_window" not in arguments and settings.get("use_sliding_window", True)
     return int(settings.get("sliding_window") or 0) if slides else 0
 
 

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from forerun import _core
 from forerun.backends.base import Backend, CostHint, Rows
+from forerun.backends.torch.adapters import merge_adapter, without_adapter
 from forerun.backends.torch.embeddings import TorchEmbeddings
 from forerun.backends.torch.fixed import FixedBackend
 from forerun.backends.torch.own_cache import OwnCacheBackend
@@ -23,12 +25,15 @@ from forerun.machine import free_memory
 from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.inputs import Attachment
 from forerun.models.model import Model
+from forerun.models.tensor_names import is_harmless
 from forerun.tree import Floats
 
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FIXED_SHAPE_DEVICES = {"cuda"}
 _SPARE_SHARE = 0.8  # on CUDA the pages are taken at once, and passes and graphs need the rest
-_TRIAL = (3, 1, 4, 1, 5, 9, 2, 6)
+_TRIAL_PASS = 5  # tokens in each of the trial's two passes, which must fit in one page with the wrong guesses
+# The error that the trial allows, as a share of the logits' spread. SmolLM2-135M's rounding in bf16 gives about 0.04.
+_TOLERANCE_F32, _TOLERANCE_16_BITS = 5e-3, 0.15
 _WRONG_GUESSES = 20  # enough to show a model that goes by the order of the rows, not by their positions
 
 log = logging.getLogger("forerun")
@@ -120,13 +125,20 @@ class TorchLoader:
         return not transformers.DynamicCache(config=self._network.config).is_croppable
 
     @cached_property
+    def _trial_text(self) -> list[int]:
+        """Ordinary tokens. Control tokens lie at either end of a vocabulary, and magnify rounding many times over."""
+        size = self._model.vocab_size
+        return list(np.random.default_rng(0).integers(size // 8, size // 2 + 1, 2 * _TRIAL_PASS).tolist())
+
+    @cached_property
     def _trial_attachment(self) -> Attachment | None:
         traits = self._model.traits
         if traits.sound_bins:  # a few rows of noise in place of a long pass of the encoder
             rows = np.random.default_rng(0).standard_normal((1, 4, self._network.config.d_model))
             states = torch.tensor(rows, dtype=self._network.dtype, device=self._device)
         elif traits.has_encoder:
-            states = self._network.get_encoder()(input_ids=torch.tensor([_TRIAL], device=self._device))[0]
+            tokens = torch.arange(_TRIAL_PASS, device=self._device)  # the encoder may have a vocabulary of its own
+            states = self._network.get_encoder()(input_ids=tokens[None])[0]
         else:
             return None
         return Attachment({}, encoded={self._model: transformers.modeling_outputs.BaseModelOutput(states)})
@@ -142,7 +154,7 @@ class TorchLoader:
 
     @cached_property
     def _expected(self) -> Any:
-        network, tokens = self._network, torch.tensor([_TRIAL], device=self._device)
+        network, tokens = self._network, torch.tensor([self._trial_text], device=self._device)
         try:
             with torch.inference_mode():
                 inputs = {"input_ids": tokens}
@@ -174,13 +186,14 @@ class TorchLoader:
     def _agrees(self, backend: Backend) -> bool:
         """Whether the trial text, in two passes and past wrong guesses, gets the logits that it gets when whole."""
         expected, self._trial_fault = self._expected[:, : backend.vocab_size], ""
-        cache, start, rest = backend.open((), "", self._trial_attachment), _TRIAL[:5], _TRIAL[5:]
+        start, rest = self._trial_text[:_TRIAL_PASS], self._trial_text[_TRIAL_PASS:]
+        cache = backend.open((), "", self._trial_attachment)
         try:
             (first,) = backend.forward([Rows(cache, start, range(-1, len(start) - 1), len(start))])
             backend.commit(cache, start)
             wrong = 0 if backend.shapes == "roots" else _WRONG_GUESSES
             parents = [*range(-1, wrong - 1), -1, *range(wrong, wrong + len(rest) - 1)]
-            (second,) = backend.forward([Rows(cache, [7] * wrong + list(rest), parents, len(rest))])
+            (second,) = backend.forward([Rows(cache, [7] * wrong + rest, parents, len(rest))])
         except Exception as fault:
             log.debug("The trial pass failed", exc_info=True)
             self._trial_fault = f"fails in a trial pass: {first_line(fault)}"
@@ -188,24 +201,45 @@ class TorchLoader:
         finally:
             backend.close(cache)
             backend.forget()
-        tolerance = 5e-3 if self.packed == "f32" else 0.15
-        error, spread = (_centred(np.concatenate([first, second]) - expected), _centred(expected))
-        return bool(np.linalg.norm(error) <= tolerance * np.linalg.norm(spread - spread.mean(axis=0)))
+        errors = np.linalg.norm(_centred(np.concatenate([first, second]) - expected), axis=1)
+        spread = np.linalg.norm(_centred(expected - expected.mean(axis=0)), axis=1).mean()
+        if self.packed == "f32":
+            return bool(errors.max() <= _TOLERANCE_F32 * spread)
+        # Rounding can upset a single row, as when it changes a token's experts. A fault upsets most rows of a pass.
+        medians = np.median(errors.reshape(2, _TRIAL_PASS), axis=1)
+        return bool(medians.max() <= _TOLERANCE_16_BITS * spread)
 
 
 def load_network(model: Model, dtype: torch.dtype | str, device: torch.device | str = "cpu", **others: Any) -> Any:
-    paths = model.checkpoint.paths  # downloads them, and refuses pickled weights
+    """Raises ForerunError if a tensor is missing, or if one that could change the answer would go unused."""
     options = {"dtype": dtype, "trust_remote_code": False, "use_safetensors": True, **others}
     try:
-        with quietly():
-            network, report = _auto_class(model).from_pretrained(paths[0].parent, output_loading_info=True, **options)
+        _check_quantisation(model)
+        checkpoint = model.checkpoint  # downloads the weights, and refuses pickled ones
+        with quietly(), without_adapter(checkpoint.paths[0].parent) as folder:
+            network, report = _auto_class(model).from_pretrained(folder, output_loading_info=True, **options)
             if missing := sorted(report["missing_keys"]):
-                raise model.checkpoint.mismatch(f"{missing[0]} is missing")
-            return (_merge_adapter(network, model) if model.adapter else network).to(device)
+                raise checkpoint.mismatch(f"{missing[0]} is missing")
+            if unused := sorted(name for name in report["unexpected_keys"] if not is_harmless(name)):
+                raise checkpoint.mismatch(f"{unused[0]!r:.100} has no place in the model")
+            return (merge_adapter(network, model) if model.adapter else network).to(device)
     except ForerunError:
         raise
     except Exception as error:  # each architecture raises its own
         raise ForerunError(f"transformers cannot load {model.name}: {first_line(error)}") from None
+
+
+def _check_quantisation(model: Model) -> None:
+    """transformers skips a method that it does not know, and takes the quantised values for the weights."""
+    for config in (model.transformers_config, model.transformers_config.get_text_config(decoder=True)):
+        settings = getattr(config, "quantization_config", None)
+        if not settings or settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # those name no method
+            continue
+        if (method := settings.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+            raise ForerunError(
+                f"{model.name} has the quant_method {method!r:.40}, which transformers cannot load: "
+                "choose the model's unquantised weights, or a GGUF file"
+            )
 
 
 @contextmanager
@@ -240,11 +274,3 @@ def _auto_class(model: Model) -> Any:
     config = model.transformers_config
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not model.traits.placeholders
     return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
-
-
-def _merge_adapter(network: Any, model: Model) -> Any:
-    import peft
-
-    assert model.adapter
-    folder = model.adapter.fetch("adapter_model.safetensors").parent
-    return peft.PeftModel.from_pretrained(network, folder).merge_and_unload()

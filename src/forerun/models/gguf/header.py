@@ -6,6 +6,7 @@ The gguf library's reader makes an array of every string, which takes seconds fo
 import math
 import mmap
 import struct
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,11 @@ from forerun.models.tensors import Tensor
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_MOST_DIMENSIONS = 4  # as in llama.cpp
+# A damaged count must not make us read gigabytes of weights as metadata. The largest vocabularies take about
+# 1.2 million items and 15 MB.
+_MOST_ITEMS = 2**22
+_LONGEST_HEADER = 2**28
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -25,13 +31,16 @@ def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 return _Reader(path, data).read()
     except OSError as error:
         raise ForerunError(f"cannot read {path}: {error.strerror}") from None
-    except (struct.error, KeyError, ValueError, OverflowError, RecursionError):
+    except (struct.error, KeyError, ValueError, OverflowError):
         raise ForerunError(f"{path} is cut short or damaged: download it again") from None
 
 
 class _Reader:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+        self._path = path
+        self._data = data
+        self._at = len(b"GGUF")
+        self._items = 0  # in the arrays so far
 
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -41,13 +50,19 @@ class _Reader:
             raise ForerunError(
                 f"{self._path} is GGUF version {version}, or big-endian: choose a file of version 2 or 3"
             )
-        metadata = {self._string(): self._value(*self._take("I")) for _ in range(key_count)}
-        listed = [self._entry() for _ in range(tensor_count)]
+        metadata: dict[str, Any] = {}
+        for _ in range(key_count):
+            key = self._name(metadata)
+            metadata[key] = self._value(*self._take("I"))
+        listed: dict[str, tuple[tuple[int, ...], int, int]] = {}
+        for _ in range(tensor_count):
+            name = self._name(listed)
+            listed[name] = self._entry()
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError
         start, tensors = self._at + -self._at % alignment, {}
-        for name, sizes, number, offset in listed:
+        for name, (sizes, number, offset) in listed.items():
             if number not in GGML_QUANT_SIZES:
                 raise ForerunError(f"{self._path} has tensors of the unknown type {number}: upgrade the gguf package")
             weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(number)]
@@ -59,11 +74,20 @@ class _Reader:
             )
         return metadata, tensors
 
-    def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        """A tensor's name, sizes, type and offset."""
-        name, sizes = self._string(), self._take(f"{self._take('I')[0]}Q")
+    def _name(self, taken: Container[str]) -> str:
+        """Of a key or a tensor. A run of zeros, as a broken download leaves, reads as the same name over and over."""
+        if (name := self._string()) in taken:
+            raise ValueError
+        return name
+
+    def _entry(self) -> tuple[tuple[int, ...], int, int]:
+        """A tensor's sizes, type and offset."""
+        (dimensions,) = self._take("I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise ValueError
+        sizes = self._take(f"{dimensions}Q")
         number, offset = self._take("IQ")
-        return name, sizes, number, offset
+        return sizes, number, offset
 
     def _take(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from(f"<{layout}", self._data, self._at)
@@ -73,7 +97,7 @@ class _Reader:
     def _string(self) -> str:
         start = self._at + 8
         self._at = start + int.from_bytes(self._data[self._at : start], "little")
-        if self._at > len(self._data):
+        if self._at > min(len(self._data), _LONGEST_HEADER):
             raise ValueError
         return self._data[start : self._at].decode(errors="replace")
 
@@ -81,8 +105,9 @@ class _Reader:
         if kind != _ARRAY:
             return self._string() if kind == _STRING else self._take(_SCALARS[kind])[0]
         kind, count = self._take("IQ")
-        return (
-            list(self._take(f"{count}{_SCALARS[kind]}"))
-            if kind in _SCALARS
-            else [self._value(kind) for _ in range(count)]
-        )
+        self._items += count
+        if self._items > _MOST_ITEMS:
+            raise ValueError
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        return list(self._take(f"{count}{_SCALARS[kind]}"))  # as in llama.cpp, an array holds no arrays
