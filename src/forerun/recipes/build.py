@@ -136,14 +136,19 @@ class _Builder:
             except UnavailableError as error:
                 if not isinstance(table, Mapping) or table.get("optional") is not True:
                     raise
-                missing = error
+                missing = _without_traceback(error)
                 if error.worth_a_notice:
                     log.info("Drafting without %s: %s", table["part"], error)
                 try:
                     others = table.get("otherwise")
                     items += self._setting("otherwise", others, GenericAlias(list, kind)) if others is not None else ()
                 except UnavailableError as other:
-                    missing = missing if missing.worth_a_notice else other
+                    missing = missing if missing.worth_a_notice else _without_traceback(other)
         if not items:
-            raise missing
+            raise _without_traceback(missing)
         return items
+
+
+def _without_traceback(error: UnavailableError) -> UnavailableError:
+    """A frame that holds an error with a traceback is in a cycle, which would keep the models in memory."""
+    return UnavailableError(str(error), error.worth_a_notice)
