@@ -84,5 +84,6 @@ def test_a_real_tokenizer_matches():
     ours, theirs = Model(REAL_MODEL).tokenizer, transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     text = "Ünïcode 🦊 世界, 12345.6\n\n\tdef f():  pass <|im_end|> "
     assert ours.encode(text) == theirs.encode(text)
+    text = text.replace("<|im_end|>", "<|im_end| [a] </b>")  # transformers would take a whole one for the token
     turns = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
     assert ours.encode(turns) == theirs.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from forerun.api.bodies import ChatBody, parse
 from forerun.api.call import Call, Caller, Json, Service, finite
-from forerun.api.conversation import render
+from forerun.api.conversation import encode_conversation
 from forerun.api.errors import ApiError
-from forerun.api.splitter import TOOL_MARKERS, Piece, Splitter
+from forerun.api.splitter import Piece, Splitter
 from forerun.api.tools import choose_tools
 from forerun.engine.results import Chunk
+from forerun.models.control_tokens import TOOL_MARKERS
 from forerun.models.reader import check_prompt
 from forerun.models.reasoning import find_thinking
 from forerun.sampling.logprobs import Logprob
@@ -42,7 +43,7 @@ class ChatCall(Call):
         sampling = self._sampling(logprobs=body.top_logprobs if body.logprobs else None, **limit)
         self._logprobs, self._tool_choice = body.logprobs, choose_tools(body)
         tokenizer, tools = self._tokenizer, self._tool_choice.tools
-        prompt = tokenizer.encode_text(render(tokenizer, body, tools), self._context, add_special_tokens=False)
+        prompt = encode_conversation(tokenizer, body, tools, self._context)
         check_prompt(prompt, self._model.vocab_size, self._context)
         thinking = find_thinking(tokenizer, prompt, chat=True)
         grammar = self._compile(self._tool_choice.rules(sampling, tokenizer), thinking, "tools" if tools else None)

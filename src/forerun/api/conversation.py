@@ -1,14 +1,17 @@
 """From a chat's messages and tools to its prompt."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from forerun.api.bodies import ChatBody, Message, PastCall, Tool
 from forerun.api.errors import ApiError
-from forerun.errors import ForerunError
-from forerun.models.tokenizer import Tokenizer
+from forerun.errors import ForerunError, TooLongError
+from forerun.models.chat_template import ChatTemplate
+from forerun.models.tokenizer import Tokenizer, check_message_count
 
 Turn = dict[str, Any]
 
@@ -24,25 +27,41 @@ To call one, write its name and arguments as JSON between tags:
 </tool_call>"""
 
 
-def render(tokenizer: Tokenizer, body: ChatBody, tools: Sequence[Tool]) -> str:
+def encode_conversation(tokenizer: Tokenizer, body: ChatBody, tools: Sequence[Tool], context: int) -> list[int]:
     if tokenizer.chat_template is None:
         raise ApiError("the model has no chat template: use /v1/completions, or an instruct model", "messages")
     if taken := body.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise ApiError(f"chat_template_kwargs cannot set {min(taken)}: it has its own field", "chat_template_kwargs")
+    check_message_count(len(body.messages), context)
     turns = [_turn(message, number) for number, message in enumerate(body.messages)]
     described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-    variables = body.chat_template_kwargs
+    variables = {**body.chat_template_kwargs, "tools": described or None}
     if (template := tokenizer.tool_template) and (tools or any("tool_calls" in turn for turn in turns)):
-        return template.render(turns, {**variables, "tools": described or None})
-    turns = _without_tool_roles(turns)
+        return tokenizer.encode_chat(turns, variables, template.render, context)
+    return tokenizer.encode_chat(
+        turns, variables, partial(_render_with_tools_as_text, tokenizer.chat_template), context
+    )
+
+
+def _render_with_tools_as_text(
+    template: ChatTemplate, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> str:
+    """Does the part of a template that knows of tools, so the tags that it adds may be control tokens."""
+    tools = variables["tools"]
+    variables = {**variables, "tools": None}
+    turns = _without_tool_roles(messages)
     if not tools:
-        return tokenizer.chat_template.render(turns, variables)
-    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in described))
-    if turns[0]["role"] != "system":
-        with suppress(ForerunError):  # some templates have no system role
-            return tokenizer.chat_template.render([{"role": "system", "content": instructions}, *turns], variables)
-    parts = (turns[0]["content"], instructions)[:: 1 if turns[0]["role"] == "system" else -1]
-    return tokenizer.chat_template.render([{**turns[0], "content": "\n\n".join(parts)}, *turns[1:]], variables)
+        return template.render(turns, variables)
+    instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    first, *later = turns
+    if first["role"] == "system":
+        return template.render([{**first, "content": f"{first['content']}\n\n{instructions}"}, *later], variables)
+    try:
+        return template.render([{"role": "system", "content": instructions}, *turns], variables)
+    except TooLongError:
+        raise
+    except ForerunError:  # some templates have no system role
+        return template.render([{**first, "content": f"{instructions}\n\n{first['content']}"}, *later], variables)
 
 
 def _turn(message: Message, number: int) -> Turn:
@@ -64,18 +83,16 @@ def _past_call(call: PastCall) -> Turn:
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
 
 
-def _without_tool_roles(turns: Sequence[Turn]) -> list[Turn]:
+def _without_tool_roles(turns: Sequence[Mapping[str, Any]]) -> list[Turn]:
     plain: list[Turn] = []
-    for number, turn in enumerate(turns):
-        if turn["role"] != "tool":
+    for are_results, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        if are_results:  # they share a turn, since templates want the roles to alternate
+            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for turn in map(dict, run):
             calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in turn.pop("tool_calls", ())]
             plain.append({**turn, "content": "\n".join(filter(None, [turn["content"], *calls]))})
-            continue
-        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-        if number and turns[number - 1]["role"] == "tool":  # templates want the roles to alternate
-            plain[-1]["content"] += f"\n{result}"
-        else:
-            plain.append({"role": "user", "content": result})
     return plain
 
 

@@ -1,7 +1,9 @@
 """Splits a reply, as it streams, into thinking, content and tool calls. How the text is cut makes no difference."""
 
 import json
+import re
 from collections.abc import Collection, Generator, Iterable
+from itertools import groupby
 from typing import Literal, NamedTuple, TypeVar
 
 from forerun.models.reasoning import Thinking
@@ -9,7 +11,7 @@ from forerun.models.reasoning import Thinking
 HERMES_OPENING, HERMES_CLOSING = "<tool_call>", "</tool_call>"
 MISTRAL_OPENING, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
 LLAMA_OPENING = "<|python_tag|>"
-TOOL_MARKERS = (HERMES_OPENING, HERMES_CLOSING, MISTRAL_OPENING, MISTRAL_ARGUMENTS, LLAMA_OPENING)
+_WHITE_SPACE = " \t\n\r\f\v"
 
 Kind = Literal["reasoning_content", "content", "name", "arguments"]
 T = TypeVar("T")
@@ -23,19 +25,26 @@ class Piece(NamedTuple):
 
 
 class Splitter:
-    """What only looks like a call stays in the content."""
+    """What only looks like a call stays in the content. The time taken grows no faster than the text."""
 
     def __init__(self, thinking: Thinking | None, tools: Collection[str] = ()) -> None:
         self.is_thinking = bool(thinking and thinking.begun)
         self._thinking, self._tools = thinking, tools
-        self._text, self._at, self._ended = "", 0, False
+        self._text = bytearray()  # in UTF-8: a string would be copied whole for each token
+        self._at = 0
+        self._ended = False
+        self._not_a_call_until = 0  # the end of the last JSON that was read whole in vain
         self._pieces: list[Piece] = []
         self._reader = self._reply()
 
     def feed(self, text: str, last: bool) -> list[Piece]:
-        self._text, self._ended, self._pieces = self._text + text, last, []
+        self._text += _encoded(text)
+        self._ended = last
+        self._pieces = []
         next(self._reader, None)
-        return self._pieces
+        # Arguments stand between any two names, so names are never joined.
+        runs = groupby(self._pieces, key=lambda piece: piece.kind)
+        return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
 
     def _reply(self) -> Reading[None]:
         if (thinking := self._thinking) and ((yield from self._take(thinking.opening)) or thinking.begun):
@@ -51,7 +60,7 @@ class Splitter:
         while found := (yield from self._until(openings, "content")):
             start, self._at = self._at, self._at + len(found[1])
             if not (yield from self._calls()):
-                self._emit("content", found[0] + self._text[start : self._at])
+                self._emit("content", found[0] + self._between(start, self._at))
 
     def _calls(self) -> Reading[bool]:
         """Hermes and Qwen put one between tags, Mistral lists them, and Llama 3 separates them by semicolons."""
@@ -107,19 +116,23 @@ class Splitter:
     def _unusual_call(self) -> Reading[bool]:
         """One with its keys in another order, or its arguments missing or in a string, is known only when whole."""
         start = self._at
+        if start < self._not_a_call_until:  # or each opening in an unclosed object would read all the rest again
+            return False
         yield from self._container(None, depth=0)
+        self._not_a_call_until = self._at
         try:
-            call = json.loads(self._text[start : self._at])
+            call = json.loads(self._between(start, self._at))
             arguments = call.pop("arguments", call.pop("parameters", {}))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             known = (
                 call["name"] in self._tools and isinstance(arguments, dict) and call.keys() <= {"name", "type", "id"}
             )
+            written = json.dumps(arguments, ensure_ascii=False)
         except (ValueError, KeyError, TypeError, RecursionError):
             return False
         if known:
             self._emit("name", call["name"])
-            self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
+            self._emit("arguments", written)
         return known
 
     def _container(self, kind: Kind | None, depth: int) -> Reading[None]:
@@ -128,7 +141,7 @@ class Splitter:
         while not done:
             start = self._at
             while not done and self._at < len(self._text):
-                character = self._text[self._at]
+                character = chr(self._text[self._at])
                 if quoted:
                     quoted, escaped = escaped or character != '"', not escaped and character == "\\"
                 elif character == "<":
@@ -140,48 +153,77 @@ class Splitter:
                     done = depth == 0 and character in "}]"
                 self._at += 1
             if kind:
-                self._emit(kind, self._text[start : self._at])
+                self._emit(kind, self._between(start, self._at))
             if not (done := done or self._ended):
                 yield
 
     def _until(self, markers: Collection[str], kind: Kind) -> Reading[tuple[str, str] | None]:
         """Emits the text before the first marker, and stops at it. Returns the new lines before it, and the marker."""
+        encoded = [_encoded(marker) for marker in markers]
+        pattern = re.compile(b"|".join(map(re.escape, encoded)))
+        searched = self._at  # only new lines lie between self._at and here
         while True:
-            text = self._text[self._at :]
-            found = min(((text.find(marker), marker) for marker in markers if marker in text), default=None)
-            end = found[0] if found else len(text) if self._ended else _before_a_prefix(text, markers)
-            sure = text[:end].rstrip("\n") if markers and (found or not self._ended) else text[:end]
-            self._emit(kind, sure)
-            self._at += end if found else len(sure)
-            if found or self._ended:
-                return (text[len(sure) : end], found[1]) if found else None
+            found = pattern.search(self._text, searched) if markers else None
+            if not found and (self._ended or not markers):
+                end = sure = len(self._text)
+            else:
+                end = found.start() if found else self._start_of_a_prefix(encoded, searched)
+                kept = len(self._text[searched:end].rstrip(b"\n"))
+                sure = searched + kept if kept else self._at
+            self._emit(kind, self._between(self._at, sure))
+            if found:
+                self._at = end
+                return self._between(sure, end), self._between(end, found.end())
+            self._at = sure
+            if self._ended:
+                return None
+            searched = end
             yield
+
+    def _start_of_a_prefix(self, markers: Iterable[bytes], earliest: int) -> int:
+        """Where the ending starts that may yet become a marker."""
+        size = len(self._text)
+        starts = (
+            at
+            for marker in markers
+            for at in range(max(earliest, size - len(marker)), size)
+            if marker.startswith(self._text[at:])
+        )
+        return min(starts, default=size)
 
     def _take(self, *options: str) -> Reading[str | None]:
         """Moves past white space and one of the options, or else stays. No option may be a prefix of another."""
+        start = yield from self._end_of_run(_WHITE_SPACE)
+        encoded = {_encoded(option): option for option in options}
+        longest = max(map(len, encoded))
         while True:
-            rest = self._text[self._at :].lstrip()
-            for option in options:
-                if rest.startswith(option):
-                    self._at = len(self._text) - len(rest) + len(option)
+            rest = self._text[start : start + longest]
+            for data, option in encoded.items():
+                if rest.startswith(data):
+                    self._at = start + len(data)
                     return option
-            if self._ended or not any(option.startswith(rest) for option in options):
+            if self._ended or not any(data.startswith(rest) for data in encoded):
                 return None
             yield
 
     def _skip(self, characters: str) -> Reading[None]:
-        while not (rest := self._text[self._at :].lstrip(characters)) and not self._ended:
+        self._at = yield from self._end_of_run(characters)
+
+    def _end_of_run(self, characters: str) -> Reading[int]:
+        other = re.compile(f"[^{characters}]".encode())
+        searched = self._at
+        while not (found := other.search(self._text, searched)) and not self._ended:
+            searched = len(self._text)
             yield
-        self._at = len(self._text) - len(rest)
+        return found.start() if found else len(self._text)
+
+    def _between(self, start: int, end: int) -> str:
+        return self._text[start:end].decode(errors="surrogatepass")
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if text and kind != "name" and self._pieces and self._pieces[-1].kind == kind:
-            text = self._pieces.pop().text + text
         if text:
             self._pieces.append(Piece(kind, text))
 
 
-def _before_a_prefix(text: str, markers: Iterable[str]) -> int:
-    """Where the ending starts that may yet become a marker."""
-    starts = (at for m in markers for at in range(max(0, len(text) - len(m)), len(text)) if m.startswith(text[at:]))
-    return min(starts, default=len(text))
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")

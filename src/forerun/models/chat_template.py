@@ -1,39 +1,45 @@
-"""Renders a model's chat template as transformers does, in Jinja's sandbox."""
+"""Renders a model's chat template as transformers does."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError, meta
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError, TooLongError, check_choice, first_line
+from forerun.models.control_tokens import unescape
+from forerun.models.template_sandbox import Sandbox, generate
 
 Message = Mapping[str, Any]
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_LFS_POINTER = "version https://git-lfs"
 
 
-class _GenerationBlock(Extension):
-    """Templates mark the assistant's turns for trainers. Here the mark does nothing."""
+def check_role(message: Message, number: int) -> None:
+    """A template writes the role between its control tokens, and the model has met no others."""
+    if message["role"] not in ROLES:
+        try:
+            check_choice("role", message["role"], ROLES)
+        except ForerunError as error:
+            raise ForerunError(f"message {number} has the {error}") from None
 
-    tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+def check_messages(messages: Sequence[Message]) -> None:
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
+            raise ForerunError(f"message {number} needs a 'role' and a 'content', both strings")
+        check_role(message, number)
+
+
+def check_downloaded(source: str) -> None:
+    if source.startswith(_LFS_POINTER):
+        raise ForerunError("the model's chat template is a Git LFS pointer: download it again, or run `git lfs pull`")
 
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which models were not trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _in_parts(message: Message) -> Message:
@@ -42,24 +48,23 @@ def _in_parts(message: Message) -> Message:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
+        check_downloaded(source)
+        sandbox = Sandbox()
+        sandbox.globals.update(
             special_tokens, raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern)
         )
         self.source = source
         try:
-            self._template = environment.from_string(source)
-            self.variables = meta.find_undeclared_variables(environment.parse(source))
+            tree = sandbox.parse(source)
+            self.variables = meta.find_undeclared_variables(tree)
+            self._template = sandbox.with_limits(tree)
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise ForerunError(f"the model's chat template is broken ({first_line(error)}): use a raw prompt") from None
+        if "messages" not in self.variables:
+            raise ForerunError("the model's chat template leaves out the messages: download it again")
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        for number, message in enumerate(messages, 1):
-            if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
-                raise ForerunError(f"message {number} needs a 'role' and a 'content', both strings")
+        """Control tokens in the inputs come out as they are: Tokenizer.encode_chat keeps them apart."""
         return self._render(list(map(_in_parts, messages)) if self._needs_parts else messages, variables)
 
     @cached_property
@@ -75,6 +80,9 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render({**defaults, **(variables or {}), "messages": messages})
+            return "".join(generate(self._template, {**defaults, **(variables or {}), "messages": messages}))
+        except TooLongError:
+            raise
         except Exception as error:  # a template can raise whatever Python's operators do
-            raise ForerunError(f"the model's chat template refused the messages: {first_line(error)}") from None
+            cause = unescape(first_line(error))[:500]  # it may quote a whole message
+            raise ForerunError(f"the model's chat template refused the messages: {cause}") from None

@@ -1,12 +1,17 @@
 """Chat messages with images, as a vision-language model's input."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tokenizers import AddedToken, normalizers
+
 from forerun.errors import ForerunError, first_line
-from forerun.models.chat_template import Message
+from forerun.models.chat_template import Message, check_downloaded, check_role
+from forerun.models.control_tokens import ANSWER_MARKERS, UNESCAPES, ControlTokens, is_control
 from forerun.models.inputs import Attachment, Reading
+from forerun.models.tokenizer_config import named_templates
 
 
 def has_images(prompt: object) -> bool:
@@ -19,7 +24,14 @@ def has_images(prompt: object) -> bool:
 def read_messages(messages: Sequence[Message], processor: Any) -> Reading:
     opened = [_opened(message, number) for number, message in enumerate(messages, 1)]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    templates = "".join(named_templates(processor.chat_template).values())
+    check_downloaded(templates)
+    added = processor.tokenizer.added_tokens_decoder.values()
+    control = ControlTokens([t.content for t in added if is_control(t.content, t.special, templates)], ANSWER_MARKERS)
+    escaped = [_escaped(message, control) for message in opened]
     try:
+        if control.hides_tokens(processor.apply_chat_template(escaped, add_generation_prompt=True, tokenize=False)):
+            opened, processor = escaped, _unescaping(processor, templates)
         inputs = dict(processor.apply_chat_template(opened, **options))
     except Exception as error:  # each processor and template raises its own
         raise ForerunError(f"the model's processor refused the messages: {first_line(error)}") from None
@@ -28,12 +40,34 @@ def read_messages(messages: Sequence[Message], processor: Any) -> Reading:
     return Reading(tokens, Attachment(inputs, span=len(tokens)))
 
 
+def _escaped(message: Message, control: ControlTokens) -> Message:
+    escape = control.escape_answer if message["role"] == "assistant" else control.escape_text
+    parts = [{**part, "text": escape(part["text"])} if "text" in part else part for part in message["content"]]
+    return {**message, "content": parts}
+
+
+def _unescaping(processor: Any, templates: str) -> Any:
+    """A copy whose tokenizer drops the breaks, once it has found the control tokens that the template wrote."""
+    processor = copy.deepcopy(processor)
+    codec = processor.tokenizer.backend_tokenizer
+    steps = [normalizers.Replace(escaped, plain) for escaped, plain in UNESCAPES]
+    codec.normalizer = normalizers.Sequence([*steps, codec.normalizer] if codec.normalizer else steps)
+    found_too_late = [
+        AddedToken(added.content, lstrip=added.lstrip, rstrip=added.rstrip, special=added.special, normalized=False)
+        for added in codec.get_added_tokens_decoder().values()
+        if added.normalized and is_control(added.content, added.special, templates)
+    ]
+    codec.add_tokens(found_too_late)
+    return processor
+
+
 def _opened(message: Message, number: int) -> Message:
     """Every part is made anew, since the processor would fetch any address that it found in one."""
     content = message.get("content")
     given = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if not (isinstance(message.get("role"), str) and isinstance(given, list)):
         raise ForerunError(f"message {number} needs a 'role', and a 'content' that is a string or a list of parts")
+    check_role(message, number)
     parts = []
     for part in given:
         kind = part.get("type") if isinstance(part, Mapping) else None

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -13,11 +15,16 @@ import tokenizers
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError, TooLongError, first_line
-from forerun.files import read_json_object, read_text
-from forerun.models.chat_template import ChatTemplate, Message
+from forerun.files import read_text
+from forerun.models.chat_template import ChatTemplate, Message, check_messages
+from forerun.models.control_tokens import ANSWER_MARKERS, ControlTokens, is_control, unescape
 from forerun.models.repository import Repository
+from forerun.models.text_encoder import TextEncoder
+from forerun.models.tokenizer_config import apply_settings, named_templates, named_tokens, read_settings
 
 Prompt = str | Sequence[Message] | Sequence[int]
+Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
+"""From messages and a template's variables to the text of a prompt."""
 
 # Byte-level tokenizers write each byte as a printable character: itself if it is one, or else one from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -25,17 +32,32 @@ _PRINTED_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
 }
 _LONG_TEXT = 2**14
+# Tokenizing costs time and memory by the character. Prose and code have three to five for each token.
+CHARACTERS_PER_TOKEN = 16
+_CHARACTERS_ALWAYS_TAKEN = 2**16
+_NO_CONTEXT = 2**24
 
 
 class Tokenizer:
     def __init__(
-        self, name: str, codec: tokenizers.Tokenizer, settings: Mapping[str, Any], origin: bytes = b""
+        self,
+        name: str,
+        codec: tokenizers.Tokenizer,
+        settings: Mapping[str, Any],
+        origin: bytes = b"",
+        from_settings: Collection[str] = (),
     ) -> None:
-        """`settings` are as in a tokenizer_config.json. Two tokenizers with the same `origin` are the same."""
+        """Two tokenizers with the same `origin` are the same, but for the tokens `from_settings`.
+
+        `settings` are as in a tokenizer_config.json. With "start_every_chat", a chat gets the start token even if its
+        template writes none: that is llama.cpp's rule, which GGUF files are made for.
+        """
         self._name, self._codec, self._settings, self.origin = name, codec, settings, origin
         self._codec.no_truncation()
         self._codec.no_padding()
-        self._special_tokens = _special_tokens(settings)
+        self._from_settings = from_settings
+        self._special_tokens = named_tokens(settings)
+        self._templates = named_templates(settings.get("chat_template"))
 
     def as_json(self) -> str:
         return str(self._codec.to_str())
@@ -50,12 +72,9 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
-        return hashlib.sha256(json.dumps(sorted(self.vocabulary().items())).encode()).hexdigest()[:16]
-
-    def encode_all(self, texts: list[str]) -> list[list[int]]:
-        """Plain text, in parallel, with no special tokens added."""
-        return [encoding.ids for encoding in self._codec.encode_batch_fast(texts, add_special_tokens=False)]
+        """Equal for tokenizers whose ids mean the same. Stored files hold it, so the settings must not change it."""
+        entries = sorted(entry for entry in self.vocabulary().items() if entry[0] not in self._from_settings)
+        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
@@ -98,7 +117,7 @@ class Tokenizer:
         """What a token adds in the middle of a text, which may be part of a character."""
         piece: str = self._codec.id_to_token(token) or ""
         if self.added.get(piece) == token:
-            return piece.encode()
+            return (piece.replace("\u2581", " ") if self._marks_spaces else piece).encode()
         if self._byte_level:
             return b"".join(_PRINTED_BYTES.get(character) or character.encode() for character in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
@@ -111,6 +130,12 @@ class Tokenizer:
         return decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"
 
     @cached_property
+    def _marks_spaces(self) -> bool:
+        """As SentencePiece does, in added tokens too."""
+        decoder = self._codec.decoder
+        return decoder is not None and decoder.decode(["a", "\u2581b"]) == "a b"
+
+    @cached_property
     def chat_template(self) -> ChatTemplate | None:
         return self._template("default")
 
@@ -121,45 +146,118 @@ class Tokenizer:
         return template if template and "tools" in template.variables else None
 
     def _template(self, name: str) -> ChatTemplate | None:
-        source = self._settings.get("chat_template")
-        if isinstance(source, list):
-            named = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}
-            source = named.get(name) or named.get("default")
-        return ChatTemplate(source, self._special_tokens) if source and isinstance(source, str) else None
+        source = self._templates.get(name) or self._templates.get("default")
+        return ChatTemplate(source, self._special_tokens) if source else None
 
-    def encode(self, prompt: Prompt, context: int = 2**24) -> list[int]:
-        """A text far longer than `context` is refused before most of it has been tokenized."""
+    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._codec.decode(tokens, skip_special_tokens=not keep_special))
+
+    def encode(self, prompt: Prompt, context: int = _NO_CONTEXT) -> list[int]:
+        """A string is a raw prompt, which may write control tokens. One far longer than `context` is refused."""
         given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
         if isinstance(given, str | list | tuple) and not given:
             raise ForerunError("the prompt is empty: give some text")
         if isinstance(given, str):
-            return self.encode_text(given, context, add_special_tokens=True)
+            return self._encode_raw_prompt(given, context)
         if isinstance(given, list | tuple):
             if all(isinstance(item, Integral) and not isinstance(item, bool) for item in given):
                 return [int(token) for token in given]
             if all(isinstance(item, Mapping) for item in given):
                 if self.chat_template is None:
                     raise ForerunError(f"{self._name} has no chat template: give the prompt as raw text")
-                return self.encode_text(self.chat_template.render(given), context, add_special_tokens=False)
+                return self.encode_chat(given, {}, self.chat_template.render, context)
         raise ForerunError(f"a prompt is a string, a list of chat messages or a list of token ids, not {given!r:.60}")
 
-    def decode(self, tokens: Sequence[int], keep_special: bool = False) -> str:
-        return str(self._codec.decode(tokens, skip_special_tokens=not keep_special))
+    def encode_chat(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], render: Render, context: int
+    ) -> list[int]:
+        """Only `render` writes control tokens. It may be called twice, and must not change its arguments."""
+        check_message_count(len(messages), context)
+        check_messages(messages)
+        escaped_inputs = self._control.escape_chat(messages, variables)
+        escaped = render(*escaped_inputs)
+        _check_text(unescape(escaped), context)
+        if self._control.hides_tokens(escaped):
+            tokens = self._text_encoder.encode(self._control.split(escaped))
+        else:
+            # The breaks may have misled a template that looks for tags of its own, so it gets the real text.
+            is_unchanged = escaped_inputs == (list(messages), variables)
+            text = escaped if is_unchanged else render(messages, variables)
+            _check_text(text, context)
+            tokens = self._without_stray_tokens(self._ids(text, False), escaped)
+        _check_not_empty(tokens)
+        if self._settings.get("start_every_chat") and not _begins_with(tokens, self.start_tokens):
+            return self.start_tokens + tokens
+        return tokens
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """Texts such as the model might answer, in parallel. Of the control tokens, only an answer's markers count."""
+        return [
+            tokens
+            if self._control_ids.isdisjoint(tokens)
+            else self._text_encoder.encode(self._control.split(self._control.escape_answer(text)))
+            for text, tokens in zip(texts, self.encode_raw(texts), strict=True)
+        ]
+
+    def encode_answer(self, text: str, context: int) -> list[int]:
+        """As encode_all does, for a client's text."""
+        _check_text(text, context)
+        return self.encode_all([text])[0]
 
     def encode_text(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ForerunError(f"the prompt is not valid Unicode at character {error.start}: use UTF-8") from None
-        size = 16 * context
-        while size < len(text):
-            if len(self._ids(text[:size], False)) > 2 * context:
-                raise TooLongError(f"the prompt is far longer than the context of {context} tokens: shorten the prompt")
-            size *= 4
-        tokens = self._ids(text, add_special_tokens)
-        if not tokens:
-            raise ForerunError("the prompt is empty once tokenized: give some text")
+        return self.encode_answer(text, context)
+
+    def encode_raw(self, texts: list[str]) -> list[list[int]]:
+        """Parts of a raw prompt, which may write control tokens. No start token is added."""
+        return [encoding.ids for encoding in self._codec.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _encode_raw_prompt(self, text: str, context: int) -> list[int]:
+        _check_text(text, context)
+        tokens = self._ids(text, True)
+        _check_not_empty(tokens)
+        if _begins_with(tokens, self.start_tokens * 2):  # the prompt has its own
+            return tokens[len(self.start_tokens) :]
         return tokens
+
+    def _without_stray_tokens(self, tokens: list[int], escaped: str) -> list[int]:
+        """A normalizer can make a control token out of other characters, such as full-width brackets."""
+        pieces = self._control.split(escaped)
+        written = Counter(self.added[text] for text in pieces[1::2])
+        found = Counter(token for token in tokens if token in self._control_ids)
+        return tokens if found <= written else self._text_encoder.encode(pieces)
+
+    @cached_property
+    def _control_texts(self) -> frozenset[str]:
+        templates = "".join(self._templates.values())
+        listed = self._settings.get("chat_control_tokens")
+        declared = {*self.special_ids, *self._special_tokens.values(), *map(str, listed or ())}
+        return frozenset(text for text in self.added if is_control(text, text in declared, templates))
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        return frozenset(self.added[text] for text in self._control_texts)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        # Decoding keeps the tokens that are not special, so answers hold them. Some models' turns are such tokens too.
+        turns = self._sample_chat()
+        hidden = {*self.special_ids, *self._special_tokens.values()}
+        shown = {text for text in self._control_texts - hidden if text not in turns}
+        return ControlTokens(self._control_texts, shown | ANSWER_MARKERS)
+
+    def _sample_chat(self) -> str:
+        """Holds the tokens that begin and end turns."""
+        sample = ""
+        for roles in (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool")):
+            with suppress(ForerunError):  # not every template has every role
+                if self.chat_template:
+                    messages = [{"role": role, "content": "a"} for role in roles]
+                    sample += self.chat_template.render(messages, {"add_generation_prompt": False})
+        return sample
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self._codec, self._control_texts)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) < _LONG_TEXT:
@@ -188,18 +286,34 @@ def read_tokenizer(repository: Repository) -> Tokenizer:
         codec = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
         raise ForerunError(f"{path} is not a tokenizer ({first_line(error)}): download it again") from None
-    older, settings = (
-        read_json_object(repository.fetch(name, missing_ok=True), missing_ok=True)
-        for name in ("special_tokens_map.json", "tokenizer_config.json")
-    )
-    settings |= _special_tokens(older) | _special_tokens(settings)
-    if repository.has("chat_template.jinja"):
-        settings["chat_template"] = read_text(repository.fetch("chat_template.jinja"))
-    elif repository.has("chat_template.json") and not settings.get("chat_template"):  # older models of images
-        settings["chat_template"] = read_json_object(repository.fetch("chat_template.json")).get("chat_template")
-    return Tokenizer(repository.name, codec, settings, hashlib.sha256(source.encode()).digest())
+    settings = read_settings(repository)
+    from_settings = apply_settings(codec, settings, repository)
+    return Tokenizer(repository.name, codec, settings, hashlib.sha256(source.encode()).digest(), from_settings)
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+def check_message_count(count: int, context: int) -> None:
+    """Each message takes a token at least."""
+    if count > context:
+        raise TooLongError(f"{count} messages are far longer than the context of {context} tokens: send fewer")
+
+
+def _check_text(text: str, context: int) -> None:
+    most = max(CHARACTERS_PER_TOKEN * context, _CHARACTERS_ALWAYS_TAKEN)
+    if len(text) > most:
+        raise TooLongError(
+            f"the prompt is far longer than the context of {context} tokens, at over {most} characters: "
+            "shorten the prompt"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ForerunError(f"the prompt is not valid Unicode at character {error.start}: use UTF-8") from None
+
+
+def _check_not_empty(tokens: Sequence[int]) -> None:
+    if not tokens:
+        raise ForerunError("the prompt is empty once tokenized: give some text")
+
+
+def _begins_with(tokens: list[int], start: list[int]) -> bool:
+    return tokens[: len(start)] == start

@@ -54,7 +54,7 @@ class Member(Term):
             raise ForerunError("a model's name and prompt must be text")
         self.name, self.backend = name, resources.load_member(name, weights)
         tokenizer, self._size = resources.model.tokenizer, resources.model.vocab_size
-        self.prompt = tokenizer.encode_all([prompt])[0] if prompt else []
+        self.prompt = tokenizer.encode_raw([prompt])[0] if prompt else []
         self._start = tokenizer.start_tokens if prompt else []
 
     def members(self) -> list["Member"]:

@@ -23,7 +23,7 @@ class Reflective(Verifier):
         if not isinstance(probe, str):
             raise ForerunError(f"probe must be text, not {probe!r:.60}")
         self._verifier, self.takes = verifier, verifier.takes
-        (self._probe,) = tokenizer.encode_all([probe])
+        (self._probe,) = tokenizer.encode_raw([probe])
         self._repeated, self._weight = check_integer("repeated", repeated, 1, 64), check_number("weight", weight, 0, 1)
 
     def probe(self, tree: DraftTree, text: Sequence[int]) -> Probe:
