@@ -1,8 +1,10 @@
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import pytest
@@ -10,6 +12,8 @@ from tiny import REAL_MODEL, altered
 
 from forerun import Engine, Sampling
 from forerun.bench.prompts import Question, load_questions
+from forerun.cli import generate, piped
+from forerun.cli.main import run
 from forerun.cli.terminal import printable
 
 COMMAND = [sys.executable, "-m", "forerun"]
@@ -36,6 +40,36 @@ def test_a_prompt_comes_from_an_argument_a_file_or_standard_input(forerun, targe
     assert forerun("generate", "é\n世", *options).out == expected
     assert forerun("generate", "--file", tmp_path / "prompt", *options).out == expected
     assert forerun("generate", *options, stdin=data).out == expected
+
+
+def test_standard_input_goes_before_an_argument_or_a_file(forerun, tmp_path):
+    options, word = ("--max-tokens", 9), b"The word is PELICAN.\n"
+    both, alone = (forerun("generate", text, *options).out for text in ("The word is PELICAN.\n\nWhich?", "Which?"))
+    (tmp_path / "prompt").write_text("Which?")
+    assert forerun("generate", "Which?", *options, stdin=word).out == both != alone
+    assert forerun("generate", "--file", "prompt", *options, stdin=word).out == both
+    assert forerun("generate", "Which?", "--no-stdin", *options, stdin=word).out == alone
+
+
+def test_a_silent_pipe_is_not_waited_for_and_a_late_one_is_not_missed(forerun, target, monkeypatch, capsys):
+    both, alone = (forerun("generate", text, "--max-tokens", 9).out for text in ("late\n\nWhich?", "Which?"))
+    command = ["generate", "Which?", "--model", str(target), "--max-tokens", "9"]
+    monkeypatch.setattr(piped, "WAIT_SECONDS", 0.01)
+    reading_end, writing_end = os.pipe()
+    with os.fdopen(reading_end) as stdin, os.fdopen(writing_end, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert run(command) == 0
+        printed = capsys.readouterr()
+        assert (printed.out, "Nothing came on standard input" in printed.err) == (alone, True)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(generate, "closing_line", lambda _: str(pipe.write(b"x")))
+            assert run(command) == 2
+        assert "too late" in capsys.readouterr().err
+
+        threading.Timer(0.1, lambda: (pipe.write(b"late"), pipe.close())).start()
+        assert run([*command, "--stdin"]) == 0
+        assert capsys.readouterr().out == both
 
 
 def test_show_drafts_colours_the_guessed_tokens(forerun, draft):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,9 +21,10 @@ from forerun.cli.options import (
     check_raw,
     prepared,
 )
+from forerun.cli.piped import PipedText
 from forerun.cli.terminal import closing_line, explanation, note, show_answer
 from forerun.errors import ForerunError, check_integer
-from forerun.files import decode_text, read_text
+from forerun.files import decode_text, read_bytes
 
 if TYPE_CHECKING:
     from forerun.models.model import Model
@@ -33,9 +33,17 @@ if TYPE_CHECKING:
 def generate(
     model: ModelOptions,
     sampling: SamplingOptions,
-    prompt: Annotated[str | None, typer.Argument(help="Leave it out, or give -, to read standard input.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="Any text on standard input goes before it.")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="Read the prompt from this file: text, or sound for Whisper.")
+    ] = None,
+    stdin: Annotated[
+        bool | None,
+        typer.Option(
+            "--stdin/--no-stdin",
+            help="Wait for standard input however long it takes, or leave it unread.",
+            show_default=False,
+        ),
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Show this image to a vision model. Repeatable.")] = None,
     system: System = None,
@@ -58,11 +66,15 @@ def generate(
         raise ForerunError("there is both a prompt and --file: give one of them")
     if raw and image:
         raise ForerunError("--image needs the chat template, which --raw skips: drop one of them")
-    text = _read_prompt(prompt, None) if file is None else None
+    piped = PipedText(wanted=stdin, is_whole_prompt=file is None and prompt in (None, "-"), is_named=prompt == "-")
+    text = _joined(piped.read(), None if prompt == "-" else prompt) if file is None else None
     models = model.open()
     given: Any = file
     if not (file and models.model.traits.sound_bins):
-        given = _for_model(models.model, text or _read_prompt(None, file), system, raw, image or [])
+        if file is not None:
+            text = _joined(piped.read(), decode_text(read_bytes(file), file))
+        assert text is not None
+        given = _for_model(models.model, text, system, raw, image or [])
     elif system is not None or image:
         raise ForerunError(f"{models.model.name} takes only sound: drop --system and --image")
     with prepared(models, speculate, chosen, learned) as (decoder, options):
@@ -76,6 +88,7 @@ def generate(
         note(closing_line(output))
         if explain:
             note(explanation(output, decoder.loop.explain()))
+    piped.check_nothing_was_missed()
 
 
 def _for_model(model: "Model", text: str, system: str | None, raw: bool, images: list[Path]) -> Any:
@@ -88,13 +101,9 @@ def _for_model(model: "Model", text: str, system: str | None, raw: bool, images:
     return text if raw else [*opening, {"role": "user", "content": parts if images else text}]
 
 
-def _read_prompt(prompt: str | None, file: Path | None) -> str:
-    if file is not None:
-        prompt = read_text(file)
-    elif prompt is None and sys.stdin.isatty():
-        raise ForerunError('there is no prompt: try forerun generate "Why is the sky blue?"')
-    elif prompt is None or prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input")
-    if not prompt.strip():
+def _joined(piped: str, given: str | None) -> str:
+    """A document comes before the question about it. Either alone is taken exactly as it is."""
+    texts = [text for text in (piped, given) if text and text.strip()]
+    if not texts:
         raise ForerunError("the prompt is empty: give some text")
-    return prompt
+    return texts[0] if len(texts) == 1 else texts[0].rstrip("\n") + "\n\n" + texts[1]

@@ -1,0 +1,53 @@
+"""Text on standard input, which may also be a pipe that a parent process opened and will never write to."""
+
+import io
+import select
+import sys
+
+from forerun.cli.terminal import note
+from forerun.errors import ForerunError
+from forerun.files import decode_text
+
+# Most commands print something by then. A parent's idle pipe cannot be told from a slow command, so it costs this much.
+WAIT_SECONDS = 3.0
+
+
+class PipedText:
+    def __init__(self, wanted: bool | None, is_whole_prompt: bool, is_named: bool) -> None:
+        """`wanted` is --stdin or --no-stdin. `is_named` says that the prompt is "-"."""
+        is_absent = wanted is False or (sys.stdin.isatty() and not (wanted or is_named))
+        if is_absent and is_whole_prompt:
+            raise ForerunError('there is no prompt: try forerun generate "Why is the sky blue?"')
+        self._is_absent = is_absent
+        self._is_required = bool(wanted or is_whole_prompt)
+        self._gave_up = False
+
+    def read(self) -> str:
+        if self._is_absent:
+            return ""
+        if not self._is_required and not _is_ready(WAIT_SECONDS):
+            note(
+                f"Nothing came on standard input in {WAIT_SECONDS:g} s, so it is left out. "
+                "--stdin waits for it, and --no-stdin does not wait at all."
+            )
+            self._gave_up = True
+            return ""
+        try:
+            return decode_text(sys.stdin.buffer.read(), "standard input")
+        except OSError:
+            if self._is_required:
+                raise
+            return ""  # nohup leaves it open for writing only
+
+    def check_nothing_was_missed(self) -> None:
+        """An answer that lacks part of its prompt must not pass for a success."""
+        if self._gave_up and _is_ready(0) and sys.stdin.buffer.read(1):
+            raise ForerunError("text came on standard input too late for this answer: run it again with --stdin")
+
+
+def _is_ready(seconds: float) -> bool:
+    """Whether a read would return at once, with text or at its end."""
+    try:
+        return bool(select.select([sys.stdin], [], [], seconds)[0])
+    except io.UnsupportedOperation:  # a stream in memory
+        return True
