@@ -1,59 +1,120 @@
 """From a row to a call of the API, and from its reply to a line of output."""
 
+import re
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from forerun.api.call import Call, Caller, Json, Service
 from forerun.api.chat import ChatCall
 from forerun.api.completions import CompletionCall
+from forerun.batch.fields import column_advice, given_options, request_options
+from forerun.batch.job import Setup, is_completion
 from forerun.engine.decoder import make_decoders
 from forerun.engine.loaded import LoadedModels
+from forerun.engine.request import Request
+from forerun.engine.settings import decoder_settings, digest
 from forerun.errors import ForerunError
-from forerun.prompts.rows import Row
+from forerun.prompts.columns import listed
+from forerun.prompts.rows import ID_FIELDS, Row, as_conversation, has_system_message, is_blank, with_system_message
 from forerun.recipes.recipe import Recipe
-from forerun.sampling.options import Sampling
+from forerun.sampling.defaults import asks_for_sampling, for_server, from_generation_config
 
-# A plain row may set these. Its other fields are the user's own business.
-_OPTIONS = (
-    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "response_format", "regex"),
-    *("prediction", "top_h", "typical_p"),
-)
-_CHAT_OPTIONS = ("max_completion_tokens", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
+_URLS = ("/v1/chat/completions", "/v1/completions")
 
 
 @dataclass(frozen=True)
 class Asker:
     service: Service
+    recipe: Recipe
+    chosen: Mapping[str, Any]  # the command's sampling options
     system: str | None
     raw: bool
+    first_turn_only: bool
 
-    def call(self, row: Row, index: int) -> Call:
-        fields, caller = row.fields, Caller(row=index)
-        if isinstance(body := fields.get("body"), dict):
-            url = fields.get("url") or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
-            if url not in ("/v1/chat/completions", "/v1/completions"):
-                raise ForerunError(f"url must be /v1/chat/completions or /v1/completions, not {url!r:.60}")
-            return (CompletionCall if url == "/v1/completions" else ChatCall)(self.service, body, caller)
-        prompt, options = row.prompt(), {name: fields[name] for name in _OPTIONS if name in fields}
-        if isinstance(options.get("prediction"), str):  # a data set's own column, most likely
-            del options["prediction"]
+    def setup(self) -> Setup:
+        decoder, defaults = self.service.decoder, self.service.defaults
+        options = {**self.chosen, "max_tokens": defaults.max_tokens, "system": self.system, "raw": self.raw or None}
+        settings = decoder_settings(decoder, self.recipe)
+        for name, value in options.items():
+            settings[name] = value if isinstance(value, int | float | None) else digest(value)
+        return Setup(
+            settings={name: value for name, value in settings.items() if value is not None},
+            context=decoder.context,
+            max_tokens=defaults.max_tokens,
+            has_grammar=bool(defaults.json_mode or defaults.regex or defaults.json_schema is not None),
+            is_lossy=decoder.loop.verifier.guarantee == "lossy",
+        )
+
+    def call(self, row: Row) -> Call:
+        """Raises ForerunError for a row that cannot be answered as it is written."""
+        if row.problem:
+            raise ForerunError(row.problem)
+        caller = Caller(row=row.index)
+        if row.body is not None:
+            return self._whole_request(row, row.body, caller)
+        if self.raw and not is_blank(row.fields.get("system")):
+            raise ForerunError("system needs the chat template, and this batch continues the text")
+        if row.has_later_turns and not self.first_turn_only:
+            raise ForerunError(
+                "turns has later turns, which need the earlier answers: give the whole conversation as messages, "
+                "or answer the first turn alone with --prompt-column turns"
+            )
+        prompt = row.prompt()
         if isinstance(prompt, str) and self.raw:
-            return CompletionCall(self.service, {"prompt": prompt, **options}, caller, default_tokens=None)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (system := fields.get("system") or self.system) and messages[0].get("role") not in ("system", "developer"):
-            messages = [{"role": "system", "content": system}, *messages]
-        options |= {name: fields[name] for name in _CHAT_OPTIONS if name in fields}
-        return ChatCall(self.service, {"messages": messages, **options}, caller)
+            body = {"prompt": prompt, **request_options(given_options(row), is_chat=False)}
+            return CompletionCall(self._service_for(body), body, caller, default_tokens=None)
+        body = {"messages": as_conversation(prompt), **request_options(given_options(row), is_chat=True)}
+        return ChatCall(self._service_for(body), self._with_system(body), caller)
+
+    def _whole_request(self, row: Row, body: Json, caller: Caller) -> Call:
+        url, method = row.fields.get("url"), row.fields.get("method")
+        if url and url not in _URLS:
+            raise ForerunError(f"url must be {' or '.join(_URLS)}, not {url!r:.60}")
+        if method and str(method).upper() != "POST":
+            raise ForerunError(f"method must be POST, not {method!r:.60}")
+        if beside := [*given_options(row), *(["system"] if row.fields.get("system") else [])]:
+            raise ForerunError(f"it has {listed(beside)} beside its body: move that into the body")
+        if not is_completion(row):
+            return ChatCall(self._service_for(body), self._with_system(body), caller)
+        if self.system is not None:
+            raise ForerunError("--system needs the chat template, which /v1/completions skips: drop one of them")
+        return CompletionCall(self._service_for(body), body, caller)
+
+    def _with_system(self, body: Json) -> Json:
+        messages = body.get("messages")
+        is_conversation = isinstance(messages, list) and messages and isinstance(messages[0], dict)
+        if not self.system or not is_conversation or has_system_message(body["messages"]):
+            return body
+        return body | {"messages": with_system_message(body["messages"], self.system)}
+
+    def _service_for(self, body: Json) -> Service:
+        """A greedy default gives way to a row that asks for sampling, as it does to an option such as --top-p."""
+        asks = asks_for_sampling(body) or body.get("n") not in (None, 1)
+        return self._sampling_service if asks and body.get("temperature") is None else self.service
+
+    @cached_property
+    def _sampling_service(self) -> Service:
+        config = self.service.decoder.models.model.generation_config
+        return replace(self.service, defaults=for_server({**config, "do_sample": True}, self.chosen))
 
 
 def open_asker(
-    options: Mapping[str, Any], name: str, recipe: Recipe, defaults: Sampling, system: str | None, raw: bool
+    options: Mapping[str, Any],
+    name: str,
+    recipe: Recipe,
+    chosen: Mapping[str, Any],
+    system: str | None,
+    raw: bool,
+    first_turn_only: bool,
 ) -> Asker:
-    (decoder,) = make_decoders(LoadedModels(**options), [recipe])
+    models = LoadedModels(**options)
+    defaults = from_generation_config(models.model.generation_config, chosen)
+    (decoder,) = make_decoders(models, [recipe])
     decoder.request([0], defaults)  # a mistake in the options is not every row's
-    return Asker(Service(decoder, name, defaults), system, raw)
+    return Asker(Service(decoder, name, defaults), recipe, chosen, system, raw, first_turn_only)
 
 
 def answered(row: Row, call: Call) -> Json:
@@ -61,22 +122,46 @@ def answered(row: Row, call: Call) -> Json:
         if request.error:
             raise request.error
     reply = call.whole()
-    choice, usage = reply["choices"][0], reply["usage"]
-    message = choice.get("message") or {"content": choice["text"]}
-    line = {"text": message["content"] or "", "finish_reason": choice["finish_reason"]}
-    line |= {name: message[name] for name in ("reasoning_content", "tool_calls") if name in message}
-    line |= {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+    choices = [_choice(choice, request) for choice, request in zip(reply["choices"], call.requests, strict=True)]
+    line = choices[0] | {name: reply["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
+    if len(choices) > 1:
+        line["choices"] = choices
     if any(request.output and request.output.guarantee == "lossy" for request in call.requests):
         line["guarantee"] = "lossy"
-    if isinstance(row.fields.get("body"), dict):
+    if row.body is not None:
         line |= {"response": {"status_code": 200, "request_id": reply["id"], "body": reply}, "error": None}
     return _labels(row) | line
 
 
 def failed(row: Row, error: Exception) -> Json:
-    return _labels(row) | {"text": None, "error": {"code": getattr(error, "code", None), "message": str(error)}}
+    message = str(error)
+    # The API's and the sampler's complaints begin with the field's name.
+    name = re.split(r"\W", getattr(error, "param", None) or message)[0]
+    if row.in_table and name in row.fields and name != row.prompt_field:
+        message = f"{message}. {column_advice(name)}"
+    response = {"response": None} if row.body is not None else {}
+    return _labels(row) | {
+        "text": None,
+        **response,
+        "error": {"code": getattr(error, "code", None), "message": message},
+    }
+
+
+def _choice(choice: Json, request: Request) -> Json:
+    message = choice.get("message") or {"content": choice["text"]}
+    entry = {"text": message["content"] or "", "finish_reason": choice["finish_reason"]}
+    entry |= {name: message[name] for name in ("reasoning_content", "tool_calls") if name in message}
+    if choice.get("logprobs"):
+        entry["logprobs"] = choice["logprobs"]
+    return entry | {"completion_tokens": request.generated}
 
 
 def _labels(row: Row) -> Json:
-    labels = {name: row.fields[name] for name in ("id", "custom_id", "question_id") if name in row.fields}
-    return {name: value if isinstance(value, int | str) else row.label(name) for name, value in labels.items()}
+    given = {name: row.fields[name] for name in ID_FIELDS if name in row.fields}
+    labels = {name: value if isinstance(value, int | str) else row.label(name) for name, value in given.items()}
+    return labels if row.body is None else {"id": new_batch_id()} | labels
+
+
+def new_batch_id() -> str:
+    """OpenAI gives one to each line of a batch's output."""
+    return f"batch_req_{secrets.token_hex(12)}"

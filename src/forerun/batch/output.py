@@ -1,141 +1,191 @@
 """The file of answers. It grows in input order, and a kill at any moment loses no finished row."""
 
 import fcntl
-import hashlib
 import json
+import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from forerun.api.call import Json
+from forerun.batch import version1
+from forerun.batch.formats import ForeignFileError, Format, JsonLines
+from forerun.batch.job import VERSION, Job
+from forerun.batch.matching import START_AGAIN, Matches, match_answers
 from forerun.errors import ForerunError, check_version
-from forerun.prompts.rows import Row
+from forerun.files import atomic_writer
 
-VERSION = 1
-_START = b'{"index": '
 _SYNC_SECONDS = 1.0
+_MOST_NAMED_ROWS = 5
+_JOURNAL_FORMAT = JsonLines()
 
-
-def row_keys(rows: Sequence[Row], settings: object) -> list[str]:
-    """Each stands for a row and all that decides its answer, so that a resumed run can tell its own lines."""
-    job = json.dumps(settings, sort_keys=True)
-    texts = (job + json.dumps(row.fields, sort_keys=True) for row in rows)
-    return [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]
+log = logging.getLogger("forerun")
 
 
 class Answers:
-    """A row that finishes before its turn waits in a journal. A line that a kill has torn is dropped and redone."""
+    """A row that finishes before its turn waits in a journal, so that neither memory nor a kill is a concern."""
 
-    def __init__(self, path: Path, out: BinaryIO, journal: BinaryIO, keys: Sequence[str]) -> None:
-        self._path, self._out, self._journal, self._keys = path, out, journal, keys
-        self._written = 0
-        self._waiting: dict[int, bytes] = {}
+    def __init__(self, path: Path, out: BinaryIO, out_format: Format, job: Job) -> None:
+        self._path = path
+        self._out = out
+        self._format = out_format
+        self._job = job
+        self._journal_path = path.with_name(f"{path.name}.journal")
+        self._journal: BinaryIO | None = None
+        self._written = 0  # rows in the output
+        self._waiting: dict[int, tuple[int, int]] = {}  # a row's offset and length in the journal, by its position
         self._synced = time.monotonic()
 
-    def resume(self) -> None:
-        """Keeps every answer. Rows that failed are tried again, since they may have been mended."""
-        whole, in_journal = 0, 0
-        for line, index in self._lines(self._journal):
-            in_journal += len(line)
-            if index is not None:
-                self._waiting[index] = line
-        moved, in_order = [], True
-        for line, index in self._lines(self._out):
-            if in_order := in_order and index == self._written:
-                whole, self._written = whole + len(line), self._written + 1
-                self._waiting.pop(self._written - 1, None)
-            elif index is not None:
-                self._waiting[index] = line
-                moved.append(line)
-        self._journal.truncate(in_journal)
-        self._append(self._journal, b"".join(moved))
-        os.fsync(self._journal.fileno())
-        self._out.truncate(whole)
-        self._flush_waiting()
+    def start(self, overwrite: bool) -> None:
+        """Keeps every answer that still fits its row. Nothing is changed until all of them have been checked."""
+        if overwrite:
+            self._journal_path.unlink(missing_ok=True)
+        else:
+            matches = match_answers(self._job, self._stored_lines(), self._path)
+            self._set_aside(matches)
+            self._move_to_journal(matches)
+        with _writing(self._path):
+            self._journal = self._journal_path.open("a+b", buffering=0)
+            self._out.truncate(0)
+            _append(self._out, self._format.header)
+            self._flush_waiting()
 
     def unanswered(self) -> list[int]:
-        return [index for index in range(self._written, len(self._keys)) if index not in self._waiting]
+        """Positions of rows."""
+        return [position for position in range(self._written, len(self._job.rows)) if position not in self._waiting]
 
-    def add(self, index: int, result: dict[str, Any]) -> None:
-        text = json.dumps({"index": index, **result, "key": self._keys[index], "version": VERSION}, ensure_ascii=False)
-        for separator in "\x85\u2028\u2029":  # some readers end a line at these
-            text = text.replace(separator, f"\\u{ord(separator):04x}")
-        self._waiting[index] = line = text.encode(errors="backslashreplace") + b"\n"
-        if index != self._written:
-            self._append(self._journal, line)
-        self._flush_waiting()
+    def add(self, position: int, result: Json) -> Json:
+        """Returns the line as it is written."""
+        assert self._journal
+        line = self._job.line(position, result)
+        with _writing(self._path):
+            if position == self._written:
+                self._write(line)
+                self._flush_waiting()
+            else:
+                data = _JOURNAL_FORMAT.encode(line)
+                offset = self._journal.seek(0, os.SEEK_END)
+                _append(self._journal, data)
+                self._waiting[position] = offset, len(data)
         if time.monotonic() > self._synced + _SYNC_SECONDS:
             self.sync()
+        return line
 
     def sync(self) -> None:
-        os.fsync(self._journal.fileno())
-        os.fsync(self._out.fileno())
+        assert self._journal
+        with _writing(self._path):
+            os.fsync(self._journal.fileno())
+            os.fsync(self._out.fileno())
         self._synced = time.monotonic()
 
+    def close(self, is_synced: bool) -> None:
+        """The journal goes once the output holds all that it does."""
+        if self._journal is None:
+            return
+        self._journal.close()
+        if (is_synced and not self._waiting) or not self._journal_path.stat().st_size:
+            self._journal_path.unlink()
+
+    def _write(self, line: Json) -> None:
+        _append(self._out, self._format.encode(line))
+        self._written += 1
+
     def _flush_waiting(self) -> None:
+        assert self._journal
         while self._written in self._waiting:
-            self._append(self._out, self._waiting.pop(self._written))
-            self._written += 1
+            position = self._written
+            offset, length = self._waiting[position]
+            self._write(json.loads(os.pread(self._journal.fileno(), length, offset)))
+            del self._waiting[position]
 
-    def _append(self, file: BinaryIO, data: bytes) -> None:
-        file.write(data)
-        file.flush()
+    def _stored_lines(self) -> Iterator[Json]:
+        journal = _JOURNAL_FORMAT.read(self._journal_path) if self._journal_path.exists() else iter(())
+        try:
+            for line in chain(self._format.read(self._path), journal):
+                yield self._checked(line)
+        except ForeignFileError:
+            raise ForerunError(f"{self._path} exists and is not the output of a batch: {START_AGAIN}") from None
 
-    def _lines(self, file: BinaryIO) -> Iterator[tuple[bytes, int | None]]:
-        """Each whole line, with its row's index if it holds an answer."""
-        advice = "choose another --out, or add --overwrite"
-        file.seek(0)
-        for line in file:
-            if not line.endswith(b"\n") and _is_torn(line):
-                return
-            try:
-                entry = json.loads(line)
-                index, key, version, failure = entry["index"], entry["key"], entry["version"], entry.get("error")
-            except (ValueError, KeyError, TypeError, RecursionError):
-                raise ForerunError(f"{self._path} exists and is not the output of a batch: {advice}") from None
-            check_version(self._path, version, VERSION)
-            if not failure and not (
-                isinstance(index, int) and 0 <= index < len(self._keys) and self._keys[index] == key
-            ):
-                raise ForerunError(f"{self._path} holds answers to other prompts, or with other options: {advice}")
-            yield line, None if failure else index
+    def _checked(self, line: Any) -> Json:
+        if not isinstance(line, dict) or not {"index", "key", "version"} <= line.keys():
+            raise ForeignFileError
+        if line["version"] != 1:
+            check_version(self._path, line["version"], VERSION)
+        has_settings = line["version"] == 1 or isinstance(line.get("settings"), dict)
+        if not (has_settings and isinstance(line["index"], int) and isinstance(line["key"], str)):
+            raise ForeignFileError
+        return line
 
+    def _set_aside(self, matches: Matches) -> None:
+        """An answer whose row has changed or gone has no place in the output, but it is still the user's."""
+        if not matches.superseded:
+            return
+        path = self._path.with_name(f"{self._path.name}.superseded")
+        with _writing(path), path.open("ab", buffering=0) as file:
+            for number, line in enumerate(self._stored_lines()):
+                if number in matches.superseded:
+                    _append(file, _JOURNAL_FORMAT.encode(line))
+            os.fsync(file.fileno())
+        places = [self._job.rows[position].place for position in matches.changed_rows[:_MOST_NAMED_ROWS]]
+        if len(matches.changed_rows) > _MOST_NAMED_ROWS:
+            places.append("others")
+        where = f" at {', '.join(places)}" if places else ""
+        log.warning("The input has changed%s. Answers moved to %s: %d", where, path, len(matches.superseded))
 
-def _is_torn(line: bytes) -> bool:
-    try:
-        return "key" in json.loads(line) and line.startswith(_START)  # it lacks only its line's end
-    except (ValueError, TypeError, RecursionError):
-        return _START.startswith(line[: len(_START)])
+    def _move_to_journal(self, matches: Matches) -> None:
+        """The output is then written afresh from the journal, which is whole at every moment."""
+        with atomic_writer(self._journal_path) as file:
+            for number, line in enumerate(self._stored_lines()):
+                if (position := matches.kept.get(number)) is not None:
+                    current = version1.upgraded(line) if line["version"] == 1 else line
+                    data = _JOURNAL_FORMAT.encode(self._job.line(position, current))
+                    self._waiting[position] = file.tell(), len(data)
+                    file.write(data)
 
 
 @contextmanager
-def open_answers(path: Path, keys: Sequence[str], overwrite: bool) -> Iterator[Answers]:
-    journal_path = path.with_name(f"{path.name}.journal")
-    with ExitStack() as stack:
+def open_answers(path: Path, out_format: Format, job: Job, overwrite: bool) -> Iterator[Answers]:
+    """Raises ForerunError, and changes nothing, if the file holds anything but this job's answers."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not path.exists()
+        out = path.open("ab", buffering=0)
+    except OSError as error:
+        raise ForerunError(f"cannot write {path}: {error.strerror}") from None
+    with out:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if is_new := not path.exists():
-                overwrite = True  # whoever deleted the answers wants new ones
-            out = stack.enter_context(path.open("a+b"))
             fcntl.flock(out, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            journal = stack.enter_context(journal_path.open("a+b"))
         except BlockingIOError:
             raise ForerunError(f"another batch is writing {path}: wait for it, or choose another --out") from None
-        except OSError as error:
-            raise ForerunError(f"cannot write {path}: {error.strerror}") from None
-        answers, finished = Answers(path, out, journal, keys), False
+        answers = Answers(path, out, out_format, job)
+        is_synced = False
         try:
-            if overwrite:
-                journal.truncate(0)
-                out.truncate(0)
-            answers.resume()
+            answers.start(overwrite or is_new)  # whoever deleted the answers wants new ones
             yield answers
             answers.sync()
-            finished = not answers.unanswered()
+            is_synced = True
         finally:
-            if finished or not journal_path.stat().st_size:
-                journal_path.unlink()
-                if is_new and not path.stat().st_size:
-                    path.unlink()
+            answers.close(is_synced)
+            if is_new and len(answers.unanswered()) == len(job.rows):
+                path.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ForerunError(
+            f"cannot write {path}: {error.strerror}. The answers so far are kept: "
+            "make room, and run the command again without --overwrite to resume"
+        ) from None
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    """The files are unbuffered, so that a full disk shows here. Then a write may take only part of the data."""
+    while data:
+        data = data[file.write(data) :]

@@ -1,11 +1,12 @@
 """Answers rows on a cluster."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
 from forerun.api.call import Json
 from forerun.batch.calls import Asker
+from forerun.batch.job import Setup
 from forerun.batch.runner import answer_rows
 from forerun.cluster.mapping import map_tasks, pieces
 from forerun.cluster.shares import Cluster
@@ -17,16 +18,23 @@ _TASK_ROWS = 256
 _Task = Sequence[tuple[int, Row]]
 
 
-def answer_on(cluster: Cluster, open_asker: Callable[[], Asker], rows: Mapping[int, Row]) -> Iterator[tuple[int, Json]]:
-    tasks = pieces(list(rows.items()), cluster, _TASK_ROWS)
+def answer_on(
+    cluster: Cluster, open_asker: Callable[[], Asker], rows: Iterable[tuple[int, Row]]
+) -> Iterator[tuple[int, Json]]:
+    tasks = pieces(list(rows), cluster, _TASK_ROWS)
     return chain.from_iterable(map_tasks(cluster, partial(_start, open_asker), tasks))
 
 
-def check_on(cluster: Cluster, open_asker: Callable[[], Asker]) -> None:
-    """Loads the model on one worker."""
-    list(map_tasks(cluster, partial(_start, open_asker), [()]))
+def setup_on(cluster: Cluster, open_asker: Callable[[], Asker]) -> Setup:
+    """Loads the model on one worker, since this machine may have neither its weights nor its device."""
+    (setup,) = map_tasks(cluster, partial(_start_describing, open_asker), [None])
+    return setup
+
+
+def _start_describing(open_asker: Callable[[], Asker]) -> Callable[[None], Setup]:
+    return lambda _: open_asker().setup()
 
 
 def _start(open_asker: Callable[[], Asker]) -> Callable[[_Task], list[tuple[int, Json]]]:
     asker = open_asker()
-    return lambda task: list(answer_rows(asker, dict(task)))
+    return lambda task: list(answer_rows(asker, task))

@@ -1,5 +1,6 @@
 """Prompts to measure on."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +8,15 @@ from pathlib import Path
 
 from forerun.errors import ForerunError, check_integer
 from forerun.models.tokenizer import Prompt, Tokenizer
+from forerun.prompts.columns import Columns
 from forerun.prompts.reader import read_rows
-from forerun.prompts.rows import Conversation, Row
+from forerun.prompts.rows import ID_FIELDS, Conversation, Row
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # Spec-Bench counts MT-Bench's eight categories as one task.
 _CHAT = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+
+log = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,25 @@ class Question:
         return self.messages or [{"role": "user", "content": self.text}]
 
     def prompt(self, tokenizer: Tokenizer) -> Prompt:
-        return self.tokens or (self.conversation() if tokenizer.chat_template else self.text)
+        if self.tokens:
+            return self.tokens
+        # A model without a chat template continues a lone message, and refuses several.
+        conversation = self.conversation()
+        return conversation if tokenizer.chat_template or len(conversation) > 1 else self.text
 
 
-def load_questions(path: Path | None, ids: str | None = None, per_task: int | None = None) -> list[Question]:
+def load_questions(
+    path: Path | None, ids: str | None = None, per_task: int | None = None, columns: Columns | None = None
+) -> list[Question]:
+    if path is None and columns not in (None, Columns()):
+        raise ForerunError("--prompt-column and --ignore-column are for a file of prompts: add --prompts")
     path = path or _BUILT_IN
-    return select_questions([_parse(row, path) for row in read_rows(path)], path, ids, per_task)
+    rows = read_rows(path, (*ID_FIELDS, "category", "system"), columns)
+    if with_later_turns := sum(row.has_later_turns for row in rows):
+        log.warning(
+            "%s: a row's prompt is its first turn. Not used: the later turns of %d rows", path, with_later_turns
+        )
+    return select_questions([_parse(row, path) for row in rows], path, ids, per_task)
 
 
 def select_questions(questions: list[Question], path: Path, ids: str | None, per_task: int | None) -> list[Question]:
@@ -56,7 +73,7 @@ def _parse(row: Row, path: Path) -> Question:
     try:
         prompt = row.prompt()
     except ForerunError as error:
-        raise ForerunError(f"{path}, line {row.line}: {error}") from None
+        raise ForerunError(f"{path}, {row.place}: {error}") from None
     name, task = row.label("question_id", "custom_id", "id") or str(row.line), row.label("category") or "prompts"
     task = "chat" if task in _CHAT else task
     if isinstance(prompt, str):

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import secrets
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forerun.cli.columns import ColumnOptions
 from forerun.cli.options import AsJson, ModelOptions, SamplingOptions
 from forerun.cli.terminal import note, printable
 from forerun.errors import ForerunError, check_integer, first_line
@@ -22,6 +24,7 @@ _VERDICTS = {True: "holds", False: "BREACH", None: "note"}
 def audit(
     model: ModelOptions,
     sampling: SamplingOptions,
+    table: ColumnOptions,
     speculate: Annotated[str | None, typer.Option(help="The recipe to check: by default auto.")] = None,
     drafter: Annotated[str | None, typer.Option(help="Run FILE.py:CLASS or MODULE:CLASS as its drafter.")] = None,
     verifier: Annotated[str | None, typer.Option(help="Likewise for its verifier, which may also be a name.")] = None,
@@ -39,8 +42,12 @@ def audit(
 
     check_integer("--tokens", tokens, 100)
     chosen = sampling.chosen()
+    if chosen.get("seed") == -1:  # the runs that are compared need the same seed
+        chosen["seed"] = secrets.randbits(62)
     options = Sampling(**{"max_tokens": max(32, chosen.get("min_tokens", 0)), "seed": 0, **chosen})
-    recipe, questions, models = _recipe(speculate, drafter, verifier), load_questions(prompts), model.open()
+    recipe = _recipe(speculate, drafter, verifier)
+    questions = load_questions(prompts, columns=table.columns)
+    models = model.open()
     texts, findings = [question.prompt(models.model.tokenizer) for question in questions], []
     try:
         decoder, plain = make_decoders(models, [recipe, plain_form(recipe)])

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forerun.cli.columns import ColumnOptions
 from forerun.cli.options import AsJson, Explain, ModelOptions, SamplingOptions
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError, check_integer
 
 if TYPE_CHECKING:
+    from forerun.bench.prompts import Question
     from forerun.bench.report import Report
     from forerun.engine.decoder import Decoder
     from forerun.sampling.options import Sampling
@@ -31,7 +33,7 @@ def _load(text: str) -> Any:
 
 
 @dataclass(frozen=True)
-class RaceOptions:
+class RaceOptions(ColumnOptions):
     speculate: Annotated[
         str | None, typer.Option(help="Recipes to race against off, with commas between. By default, auto.")
     ] = None
@@ -55,6 +57,11 @@ class RaceOptions:
     @property
     def recipes(self) -> list[str]:
         return [name.strip() for name in ("auto" if self.speculate is None else self.speculate).split(",")]
+
+    def questions(self) -> "list[Question]":
+        from forerun.bench.prompts import load_questions
+
+        return load_questions(self.prompts, self.ids, self.per_task, self.columns)
 
 
 def bench(
@@ -98,7 +105,6 @@ def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOption
     from forerun.bench.arithmetic import arithmetic_questions
     from forerun.bench.heats import make_heats
     from forerun.bench.passes import measure_passes
-    from forerun.bench.prompts import load_questions
     from forerun.bench.quality import Examiner
     from forerun.bench.race import run_race
     from forerun.bench.report import Report, describe_setup
@@ -115,9 +121,9 @@ def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOption
         read_cost_table(options.save_costs)  # anything else is not ours to replace
     recipes, keys = find_recipes(["off", *options.recipes]), {}
     if options.arithmetic is None:
-        chosen, questions = _sampling(sampling), load_questions(options.prompts, options.ids, options.per_task)
+        chosen, questions = _sampling(sampling), options.questions()
     else:
-        _refuse(options, "arithmetic", "prompts", "ids", "per_task")
+        _refuse(options, "arithmetic", "prompts", "prompt_column", "ignore_column", "ids", "per_task")
         problems = arithmetic_questions(check_integer("--arithmetic", options.arithmetic, 1, 10_000))
         chosen, questions = _sampling(sampling, max_new_tokens=160), list(problems)
         keys = {question.id: answer for question, answer in problems.items()}
@@ -139,7 +145,6 @@ def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOption
 
 def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
     from forerun.bench.leaderboard import run_leaderboard
-    from forerun.bench.prompts import load_questions
     from forerun.bench.report import Report, describe_setup
     from forerun.recipes.catalogue import NAMED, find_recipes, registered_methods
 
@@ -148,7 +153,7 @@ def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOp
         raise ForerunError("--temperature does not go with --leaderboard, which runs at 0 and 1")
     every = (*NAMED, *(method.recipe.name for method in registered_methods()))
     recipes, chosen = find_recipes(options.recipes if options.speculate else every), _sampling(sampling)
-    questions, models = load_questions(options.prompts, options.ids, options.per_task), model.open()
+    questions, models = options.questions(), model.open()
     standings, notes = run_leaderboard(models, recipes, questions, chosen, note)
     setup = dataclasses.replace(describe_setup(models, chosen), temperature=None)
     return Report(setup, [], None, notes, {}, leaderboard=standings)
@@ -156,7 +161,6 @@ def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOp
 
 def _bound(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
     from forerun.bench.acceptance import measure_acceptance
-    from forerun.bench.prompts import load_questions
     from forerun.bench.report import Report, describe_setup
     from forerun.engine.decoder import make_decoders
     from forerun.recipes.catalogue import NAMED
@@ -164,7 +168,7 @@ def _bound(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions)
     _refuse(options, "bound", "record", "save_costs", "costs", "explain", "speculate")
     chosen, questions = (
         _sampling(sampling, do_sample=True),
-        load_questions(options.prompts, options.ids, options.per_task),
+        options.questions(),
     )
     models = model.open()
     models.load_draft("q8")
@@ -178,12 +182,11 @@ def _refuse(options: RaceOptions, mode: str, *names: str) -> None:
 
 
 def _measure_load(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
-    from forerun.bench.prompts import load_questions
     from forerun.cli.bench_load import measure_load
 
     assert options.clients is not None
     _refuse(options, "clients", "record", "save_costs", "costs", "explain")
-    questions = load_questions(options.prompts, options.ids, options.per_task)
+    questions = options.questions()
     recipes, peers = options.recipes, options.server or ()
     return measure_load(model, _sampling(sampling), recipes, questions, options.clients, peers, options.requests)
 
@@ -207,7 +210,9 @@ def _replay_trace(model: ModelOptions, sampling: SamplingOptions, options: RaceO
     assert options.replay
     given = {name: value for name, value in dataclasses.asdict(model).items() if value != getattr(ModelOptions, name)}
     fixed = [*sampling.chosen(), *given.keys() & {"weights", "context"}]
-    fixed += [name for name in ("prompts", "record", "save_costs") if getattr(options, name)]
+    fixed += [
+        name for name in ("prompts", "prompt_column", "ignore_column", "record", "save_costs") if getattr(options, name)
+    ]
     if fixed:
         raise ForerunError(f"--{fixed[0].replace('_', '-')} does not go with --replay: the trace has settled that")
     trace, recipes = read_trace(options.replay), find_recipes(["off", *options.recipes])

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from forerun.cli.columns import ColumnOptions
 from forerun.cli.options import AsJson
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
@@ -19,6 +20,7 @@ _PIECES_AT_ONCE = 16
 def index(
     paths: Annotated[list[Path], typer.Argument(help="Text, code, folders of them, or files of prompts or answers.")],
     out: Annotated[Path, typer.Option(help="The index to write. Use it as --draft.")],
+    table: ColumnOptions,
     model: Annotated[str, typer.Option("--model", "-m", help="Whose tokenizer to use.")] = DEFAULT_MODEL,
     as_json: AsJson = False,
 ) -> None:
@@ -33,7 +35,7 @@ def index(
     if missing := [path for path in paths if not path.exists()]:
         raise ForerunError(f"there is no file or folder {missing[0]}")
     target, skipped = Model(model), list[str]()
-    pieces = read_pieces(paths, skipped)
+    pieces = read_pieces(paths, skipped, table.columns)
     most, encoded, count = min(2**31 - 2, free_memory() // BUILD_BYTES_PER_TOKEN), [], 0
     while batch := list(islice(pieces, _PIECES_AT_ONCE)):
         encoded += [np.array([*tokens, SEPARATOR], np.int32) for tokens in target.tokenizer.encode_all(batch)]

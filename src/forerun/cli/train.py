@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from forerun.cli.columns import ColumnOptions
 from forerun.cli.options import AsJson, ModelOptions, RayOptions
 from forerun.cli.terminal import note, printable
 from forerun.errors import ForerunError
@@ -58,6 +59,7 @@ def train(
     model: ModelOptions,
     details: Details,
     many: RayOptions,
+    table: ColumnOptions,
     prompts: Annotated[Path | None, typer.Option(help="Like those that the model will get.")] = None,
     minutes: Annotated[float, typer.Option(help="For the whole run, answers and measuring included.")] = 30,
     objective: Annotated[str, typer.Option(help=_OBJECTIVES)] = "",
@@ -74,6 +76,7 @@ def train(
         raise ForerunError(f"--exits takes numbers of layers, such as 2,4, not {details.exits!r:.60}") from None
     given: dict[str, Any] = asdict(details) | {
         "exits": exits,
+        "columns": table.columns,
         "disk": None if details.disk is None else parse_size("--disk", details.disk),
     }
     objectives = list(dict.fromkeys(name.strip() for name in objective.split(",") if name.strip()))

@@ -5,57 +5,71 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.files import read_text
+from forerun.files import decode_text, read_bytes
+from forerun.prompts.columns import Columns
 from forerun.prompts.reader import JSON_LINES_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, read_rows
-from forerun.prompts.rows import Row
+from forerun.prompts.rows import Conversation
 
 # The tokenizer needs about a hundred times a text's size in memory, so long files go in pieces.
 _PIECE = 2**16
 
 
-def read_pieces(paths: list[Path], skipped: list[str]) -> Iterator[str]:
-    return (piece for text in _documents(paths, skipped) for piece in _pieces(text))
+def read_pieces(paths: list[Path], skipped: list[str], columns: Columns | None = None) -> Iterator[str]:
+    return (piece for text in _documents(paths, skipped, columns or Columns()) for piece in _pieces(text))
 
 
-def _documents(paths: list[Path], skipped: list[str]) -> Iterator[str]:
+def _documents(paths: list[Path], skipped: list[str], columns: Columns) -> Iterator[str]:
     """A file that was named must be readable. One that is found in a folder may be skipped."""
     for path in paths:
         if not path.is_dir():
-            yield from _texts(path)
+            yield from _texts(path, columns)
             continue
         for folder, subfolders, names in os.walk(path, onerror=lambda error: skipped.append(str(error))):
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
                 try:
-                    yield from _texts(file) if file.is_file() else ()
+                    yield from _texts(file, columns) if file.is_file() else ()
                 except ForerunError as error:
                     skipped.append(str(error))
 
 
-def _texts(path: Path) -> list[str]:
+def _texts(path: Path, columns: Columns) -> list[str]:
     """A JSON or CSV file that holds no prompts or answers is data like any other, and is indexed as text."""
-    if (suffix := path.suffix.lower()) in (*JSON_SUFFIXES, *TABLE_SUFFIXES):
+    suffix = path.suffix.lower()
+    if suffix in (*JSON_SUFFIXES, *TABLE_SUFFIXES):
         try:
-            return [text.encode(errors="replace").decode() for row in read_rows(path) for text in _row_texts(row, path)]
+            texts = _row_texts(path, columns)
+            return [text.encode(errors="replace").decode() for text in texts]
         except ForerunError:
-            if suffix in JSON_LINES_SUFFIXES:
+            if suffix in JSON_LINES_SUFFIXES or columns.prompt is not None:
                 raise
-    return [read_text(path)]
+    return [decode_text(read_bytes(path), path)]
 
 
-def _row_texts(row: Row, path: Path) -> list[str]:
-    """Its answers, or failing that its prompt."""
-    if isinstance(text := row.fields.get("text"), str) or row.fields.get("error"):
-        return [text or ""]
-    try:
-        if isinstance(prompt := row.prompt(), str):
-            return [prompt]
-        answers = [message for message in prompt if message.get("role") == "assistant"]
-        texts = [message.get("content") or "" for message in answers or prompt]
-        if not all(isinstance(text, str) for text in texts):
-            raise ForerunError("the contents of its messages must be strings")
-    except ForerunError as error:
-        raise ForerunError(f"{path}, line {row.line}: {error}") from None
+def _row_texts(path: Path, columns: Columns) -> list[str]:
+    """Each row's answers, or failing that its prompt. In a table, one column gives them all."""
+    rows = read_rows(path, ("text", "error") if columns.prompt is None else (), columns)
+    has_text_column = any(row.in_table and "text" in row.fields for row in rows)
+    texts = []
+    for row in rows:
+        text = row.fields.get("text")
+        if isinstance(text, str):
+            texts.append(text)
+        elif not row.fields.get("error") and (row.problem or not has_text_column):
+            try:
+                texts += _answers_or_prompt(row.prompt())
+            except ForerunError as error:
+                raise ForerunError(f"{path}, {row.place}: {error}") from None
+    return texts
+
+
+def _answers_or_prompt(prompt: str | Conversation) -> list[str]:
+    if isinstance(prompt, str):
+        return [prompt]
+    answers = [message for message in prompt if message.get("role") == "assistant"]
+    texts = [message.get("content") or "" for message in answers or prompt]
+    if not all(isinstance(text, str) for text in texts):
+        raise ForerunError("the contents of its messages must be strings")
     return texts
 
 

@@ -36,7 +36,8 @@ class Prompts:
     """Numbers the answers. Those to held-out prompts come early, but not all first, for a short run's sake."""
 
     def __init__(self, plan: Plan) -> None:
-        distinct = list({repr(own.conversation()): own for own in load_questions(plan.prompts)}.values())
+        questions = load_questions(plan.prompts, columns=plan.columns)
+        distinct = list({repr(question.conversation()): question for question in questions}.values())
         if len(distinct) < 2:
             raise ForerunError(f"{plan.prompts} has one prompt: give more, so that some can be held out")
         self.checksum = zlib.crc32(ascii([own.conversation() for own in distinct]).encode())

@@ -36,13 +36,13 @@ def load_pairs(plan: Plan) -> list[Pair]:
     if plan.prompts is None:
         return list(_planted(random.Random(plan.seed + 1)))
     pairs = []
-    for row in read_rows(plan.prompts):
+    for row in read_rows(plan.prompts, ("right", "wrong", "system"), plan.columns):
         try:
             prompt, right, wrong = row.prompt(), row.label("right"), row.label("wrong")
             if not (right and wrong and right != wrong):
                 raise ForerunError('a judge needs a "right" and a "wrong" answer that differ')
         except ForerunError as error:
-            raise ForerunError(f"{plan.prompts}, line {row.line}: {error}") from None
+            raise ForerunError(f"{plan.prompts}, {row.place}: {error}") from None
         text, messages = (prompt, None) if isinstance(prompt, str) else ("", prompt)
         pairs.append(Pair(Question(str(row.line), "judged", text, messages=messages), right, wrong))
     if len(pairs) < 2:

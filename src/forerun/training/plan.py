@@ -1,11 +1,12 @@
 """What a run is asked to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from forerun.errors import ForerunError, check_choice, check_integer, check_number
 from forerun.models.drafters.decision import KINDS as DECISIONS
+from forerun.prompts.columns import Columns
 
 NETWORKS = ("eagle3", "eagle", "medusa", "hydra", "mlp-speculator", "redrafter", "kangaroo", "eesd", "parallel")
 STANDALONE = "standalone"
@@ -40,6 +41,7 @@ class Plan:
     architecture: str
     out: Path
     prompts: Path | None = None
+    columns: Columns = field(default_factory=Columns)
     minutes: float = 30
     objectives: Sequence[str] = ()
     text: str = "target"

@@ -17,9 +17,11 @@ import torch
 from forerun.backends.choice import TENSOR_PARALLEL
 from forerun.cluster.shares import Cluster
 from forerun.engine.loaded import LoadedModels
+from forerun.engine.settings import digest, draft_digest, model_settings
 from forerun.errors import ForerunError
 from forerun.machine import default_threads, format_size
 from forerun.models.drafters.record import Record, Target
+from forerun.models.identity import files_identity
 from forerun.training.answers import Answer, Answerer, Deadline, Prompts, open_models
 from forerun.training.examples import Example, Shards, ShardWriter, Verdicts, size_of
 from forerun.training.plan import Plan
@@ -28,7 +30,8 @@ from forerun.training.work import Work
 
 _MOST_DISK = 30 * 10**9
 _PROGRESS_SECONDS = 10
-_FREE_TO_CHANGE = ("out", "minutes", "disk", "learning_rate", "batch_tokens")  # when a run goes on
+# When a run goes on. The prompts count by their content, wherever the file is.
+_FREE_TO_CHANGE = ("out", "minutes", "disk", "learning_rate", "batch_tokens", "prompts", "columns")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -40,11 +43,10 @@ class Session:
         if options["backend"] == TENSOR_PARALLEL:
             raise ForerunError("each process of a training run holds the whole target: leave --backend out")
         self.plan, self._show, self._due = plan, show, 0.0
-        settings = {**asdict(plan), "model": options["model"], "draft": options["draft"]}
-        settings = {name: value for name, value in settings.items() if name not in _FREE_TO_CHANGE}
+        settings = {name: value for name, value in asdict(plan).items() if name not in _FREE_TO_CHANGE}
         if plan.architecture != "judge":  # a fault in the file shows before anything loads
             settings["file_of_prompts"] = self.prompts.checksum
-        self.work = Work(plan.out, settings, started)
+        version1_settings = settings | {"prompts": plan.prompts, "model": options["model"], "draft": options["draft"]}
         self.accelerator = accelerator = make_accelerator(options["device"])
         if cluster and accelerator.num_processes > 1:
             raise ForerunError("--ray is driven by one process: start one, or leave --ray out")
@@ -54,6 +56,10 @@ class Session:
         threads = options["threads"] or max(1, default_threads() // accelerator.num_processes)
         self._options: dict[str, Any] = options | {"threads": threads}
         self.models = open_models(self._options)
+        settings |= model_settings(self.models) | {"draft": draft_digest(self.models.given)}
+        if plan.architecture == "judge" and plan.prompts:
+            settings["file_of_prompts"] = digest([files_identity([plan.prompts]), asdict(plan.columns)])
+        self.work = Work(plan.out, settings, version1_settings, started)
         torch.set_num_threads(threads)
         _keep_freed_memory()
         _allow_many_files()

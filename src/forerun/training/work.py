@@ -9,18 +9,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from forerun.engine.settings import differences
 from forerun.errors import ForerunError, check_integer, check_number
 from forerun.files import atomic_writer, read_json_object
 from forerun.models.drafters.record import FILE as RECORD
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Work:
     """Its clock goes on from where a killed run last wrote something."""
 
-    def __init__(self, out: Path, settings: Mapping[str, Any], started: float) -> None:
-        self.folder, self._settings = out / "work", json.loads(json.dumps(settings, default=str))
+    def __init__(
+        self, out: Path, settings: Mapping[str, Any], version1_settings: Mapping[str, Any], started: float
+    ) -> None:
+        """Raises ForerunError if `out` holds anything but an unfinished run with these settings.
+
+        Version 1 stored fewer settings, and knew models and files by their names.
+        """
+        self.folder = out / "work"
+        self._settings = _as_json(settings)
+        self._version1_settings = _as_json(version1_settings)
         self._file, self._started = self.folder / "progress.json", started
         self.stage, self.stage_began = 0, 0.0
         self.resumed = self.is_saved
@@ -71,13 +80,18 @@ class Work:
         return sum(path.stat().st_size for path in self.folder.glob("*.shard"))
 
     def _resume(self, progress: dict[str, Any]) -> None:
-        if progress.get("version") != _VERSION or not isinstance(settings := progress.get("settings"), dict):
+        version, stored = progress.get("version"), progress.get("settings")
+        if version not in (1, _VERSION) or not isinstance(stored, dict):
             raise ForerunError(f"{self._file} is of another release, or damaged: delete {self.folder}, and start again")
-        if changed := [name for name, value in self._settings.items() if settings.get(name) != value]:
+        if found := differences(stored, self._version1_settings if version == 1 else self._settings):
             raise ForerunError(
-                f"{self.folder.parent} holds an unfinished run with another {changed[0].replace('_', ' ')}: "
+                f"{self.folder.parent} holds an unfinished run with {', and '.join(found)}: "
                 "repeat its command, or choose another --out"
             )
         self.stage = check_integer(f"stage in {self._file}", progress.get("stage"), 0)
         self.stage_began = check_number(f"stage_began in {self._file}", progress.get("stage_began"), 0, 1e9)
         self._started -= check_number(f"seconds in {self._file}", progress.get("seconds"), 0, 1e9)
+
+
+def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(settings, default=str)))

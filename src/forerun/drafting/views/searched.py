@@ -151,14 +151,14 @@ def _laws(logits: Floats) -> Floats:
 
 def _read_examples(path: Path, model: Model) -> dict[str, list[_Example]]:
     domains: dict[str, list[_Example]] = {}
-    for row in read_rows(path):
+    for row in read_rows(path, ("category", "answer", "system")):
         if len(own := domains.setdefault(row.label("category") or "", [])) < _MOST_ANCHORS:
             try:
                 prompt = row.prompt()
                 as_chat = isinstance(prompt, str) and model.tokenizer.chat_template
                 tokens = model.tokenizer.encode([{"role": "user", "content": prompt}] if as_chat else prompt)
             except ForerunError as error:
-                raise ForerunError(f"{path}, line {row.line}: {error}") from None
+                raise ForerunError(f"{path}, {row.place}: {error}") from None
             own.append(_Example(tokens, model.tokenizer.encode_all([row.label("answer") or ""])[0]))
     if len(domains) > _MOST_ANCHORS:
         raise ForerunError(f"{path} has {len(domains)} categories, and each takes a search: keep to {_MOST_ANCHORS}")

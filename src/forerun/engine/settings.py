@@ -1,0 +1,114 @@
+"""What decides an engine's answers, in a form that an unfinished job can store and compare."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from forerun.engine.decoder import Decoder
+from forerun.engine.given import Given
+from forerun.engine.loaded import LoadedModels
+from forerun.models.identity import files_identity, model_identity
+from forerun.models.model import Model
+from forerun.models.repository import Repository
+from forerun.recipes.recipe import Recipe
+
+Settings = dict[str, Any]
+"""Values by the name of their option. They are JSON, and None is the same as no entry."""
+
+_DIGEST_MARK = "#"
+_DIGEST_DIGITS = 12  # every line of a batch's output holds several, and only accidents need be caught
+_DIFFERENCES = {
+    "model": "another model (its weights, config, generation config, tokenizer or template differ)",
+    "draft": "another --draft",
+    "file_of_prompts": "another file of prompts",
+}
+
+
+def digest(value: object) -> str:
+    """Stands for a value that is too long, or too private, to store. A class counts by its name."""
+    text = json.dumps(value, default=lambda part: getattr(part, "__qualname__", type(part).__qualname__))
+    return _DIGEST_MARK + hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_DIGITS]
+
+
+def model_settings(models: LoadedModels) -> Settings:
+    """The model counts by its content, and `auto` by what it chose."""
+    return {
+        "model": digest(model_identity(models.model)),
+        "weights": models.packed,
+        "backend": models.loader.name,
+        "context": models.asked_context,
+    }
+
+
+def decoder_settings(decoder: Decoder, recipe: Recipe) -> Settings:
+    """A recipe and its draft count only where they can change the tokens."""
+    models = decoder.models
+    accelerator = models.loader.accelerator
+    settings = model_settings(models) | {"device": accelerator and str(accelerator).partition(":")[0]}
+    if decoder.loop.verifier.guarantee == "same-tokens" and recipe.target is None:
+        return settings
+    members = [model_identity(Model(name)) for name in _other_members(recipe.target)]
+    parts = digest([recipe.drafter, recipe.verifier, recipe.target, members])
+    draft = draft_digest(models.given) if models.given.used else None
+    return settings | {"speculate": f"{recipe.name} {parts}", "draft": draft}
+
+
+def draft_digest(given: Given) -> str | None:
+    if given.name is None:
+        return None
+    if given.index:
+        return digest(files_identity([given.index]))
+    head = _folder_identity(given.name) if given.head else None
+    if given.names_a_model:
+        return digest([head, model_identity(given.model)])
+    return digest([head, _folder_identity(given.drafter_name) if given.trained else None])
+
+
+def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """Each completes "it was made with ..."."""
+    names = dict.fromkeys([*current, *stored])
+    return [
+        _describe(name, stored.get(name), current.get(name)) for name in names if stored.get(name) != current.get(name)
+    ]
+
+
+def _describe(name: str, stored: object, current: object) -> str:
+    if name in _DIFFERENCES:
+        return _DIFFERENCES[name]
+    option = f"--{name.replace('_', '-')}"
+    if name == "speculate" and not (stored and current):
+        return f"{option} {_shown(stored)}" if stored else "a recipe that keeps the model's own tokens"
+    if stored is None or stored == []:
+        return f"no {option}"
+    if stored is True:
+        return option
+    if _shown(stored) in ("", _shown(current)):
+        return f"another {option}" if current is not None else option
+    return f"{option} {_shown(stored)}"
+
+
+def _shown(value: object) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return text.partition(_DIGEST_MARK)[0].strip()[:60]
+
+
+def _folder_identity(name: Any) -> str:
+    """Of a trained drafter or a head. On the hub, whose files come one by one, the commit stands for them."""
+    folder = Repository(name).folder
+    if not Path(os.fspath(name)).expanduser().is_dir():
+        return folder.name
+    return files_identity(sorted([*folder.glob("*.safetensors"), *folder.glob("config.json")]))
+
+
+def _other_members(term: object) -> Iterator[str]:
+    """The models that a composed target names, beside the engine's own two."""
+    if isinstance(term, Mapping):
+        if term.get("part") == "model" and term.get("name", "target") not in ("target", "draft"):
+            yield term["name"]
+        term = list(term.values())
+    if isinstance(term, list | tuple):
+        for inner in term:
+            yield from _other_members(inner)
