@@ -2,18 +2,20 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError
 from forerun.files import read_json_object
 from forerun.models.adapters import ADAPTER_WEIGHTS
 from forerun.models.model import Model
 from forerun.models.repository import ADAPTER, Repository
+from forerun.models.safetensors_files import tensors_in
 from forerun.models.transformers_config import read_transformers_config
 
 # Settings of a config.json that change the answer and leave every tensor's shape as it is.
@@ -35,8 +37,6 @@ def without_adapter(folder: Path) -> Iterator[Path]:
 
 def merge_adapter(network: Any, model: Model) -> Any:
     """Changes `network`, which is the model's base, and returns it with the adapter's weights added in."""
-    import peft
-
     adapter = model.adapter
     assert adapter
     _check_settings(adapter, model)
@@ -48,14 +48,7 @@ def merge_adapter(network: Any, model: Model) -> Any:
             layer.weight.data[base_vocab_size:] = torch.nan  # shows below whether the adapter has filled these rows
     embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
 
-    folder = adapter.fetch(ADAPTER_WEIGHTS).parent
-    try:
-        adapted = peft.PeftModel.from_pretrained(network, folder, strict_adapter_check="error")
-    except (RuntimeError, KeyError, ValueError) as error:
-        raise ForerunError(
-            f"the adapter {adapter.name} does not fit its base model ({first_line(error):.300}): "
-            "save it again from that model"
-        ) from None
+    adapted = _with_adapter(network, adapter)
     if head.weight is embeddings.weight:
         # Merging an update of either into their shared matrix would change the other as well.
         head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
@@ -72,6 +65,36 @@ def merge_adapter(network: Any, model: Model) -> Any:
                 "save it again with save_embedding_layers=True"
             )
     return merged
+
+
+def _with_adapter(network: Any, adapter: Repository) -> Any:
+    """The steps of PeftModel.from_pretrained, which only warns of the tensors that it cannot place."""
+    import peft
+
+    path = adapter.fetch(ADAPTER_WEIGHTS)
+    config = peft.PeftConfig.from_pretrained(str(path.parent))
+    if config.is_prompt_learning:
+        raise ForerunError(f"{adapter.name} is a learned prompt, which cannot be merged: choose a LoRA adapter")
+    config.inference_mode = True
+    older_names = getattr(network, "_checkpoint_conversion_mapping", {})
+    adapted = peft.PeftModel(network, config)
+    with warnings.catch_warnings(action="ignore"):
+        report = adapted.load_adapter(str(path.parent), "default", key_mapping=older_names)
+    stored = tensors_in(path)
+    faults = [f"{name!r:.100} has no place in it" for name in report.unexpected_keys if not _is_copy(name, stored)]
+    faults += [f"{name} is missing" for name in report.missing_keys]
+    if faults:
+        raise ForerunError(
+            f"the adapter {adapter.name} does not fit its base model ({faults[0]}): save it again from that model"
+        )
+    return adapted
+
+
+def _is_copy(name: str, stored: Container[str]) -> bool:
+    """PEFT saves a trained matrix of embeddings twice, and trained tokens for a tied head as well."""
+    if name.endswith(".modules_to_save.weight"):
+        return name.replace(".modules_to_save.", ".") in stored
+    return name.endswith(".lm_head.token_adapter.trainable_tokens_delta")
 
 
 def _check_settings(adapter: Repository, model: Model) -> None:
