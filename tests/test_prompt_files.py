@@ -170,6 +170,8 @@ def test_the_measuring_commands_send_a_rows_system_message_and_name_what_they_le
     assert load_questions(path, columns=Columns(ignored=["system"]))[0].conversation() == [user]
     load_questions(written("a.jsonl", '{"turns": ["a", "b"]}'))
     assert "Not used: the later turns" in caplog.text
+    load_questions(written("a.jsonl", '{"body": {"prompt": "a", "top_p": 0.5}}'))
+    assert "Not used: 'top_p'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -186,6 +188,7 @@ def test_an_index_takes_one_column_of_a_table():
     path = written("a.csv", "question,text\nWhy?,Because.\nHow?,\n")
     assert list(read_pieces([path], [])) == ["Because."]
     assert list(read_pieces([path], [], Columns("question"))) == ["Why?", "How?"]
+    assert list(read_pieces([written("a.jsonl", '{"turns": ["a", "b"]}')], [])) == ["a", "b"]
 
 
 WORDS = st.sampled_from([*PROMPT_FIELDS, "id", "system", "body", "temperature", "n", "role", "content", "stop", "1"])

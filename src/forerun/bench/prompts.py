@@ -8,13 +8,14 @@ from pathlib import Path
 
 from forerun.errors import ForerunError, check_integer
 from forerun.models.tokenizer import Prompt, Tokenizer
-from forerun.prompts.columns import Columns
+from forerun.prompts.columns import Columns, listed
 from forerun.prompts.reader import read_rows
 from forerun.prompts.rows import ID_FIELDS, Conversation, Row
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # Spec-Bench counts MT-Bench's eight categories as one task.
 _CHAT = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+_READ_OF_A_BODY = ("messages", "prompt")
 
 log = logging.getLogger("forerun")
 
@@ -49,6 +50,8 @@ def load_questions(
         log.warning(
             "%s: a row's prompt is its first turn. Not used: the later turns of %d rows", path, with_later_turns
         )
+    if in_bodies := listed(name for row in rows for name in row.body or () if name not in _READ_OF_A_BODY):
+        log.warning("%s: only the prompt of each body is read. Not used: %s", path, in_bodies)
     return select_questions([_parse(row, path) for row in rows], path, ids, per_task)
 
 

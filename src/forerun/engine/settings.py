@@ -53,6 +53,8 @@ def decoder_settings(decoder: Decoder, recipe: Recipe) -> Settings:
     members = [model_identity(Model(name)) for name in _other_members(recipe.target)]
     parts = digest([recipe.drafter, recipe.verifier, recipe.target, members])
     draft = draft_digest(models.given) if models.given.used else None
+    if models.given.name is None and models.drafts:  # the model's small sibling
+        draft = digest(model_identity(models.draft_model))
     return settings | {"speculate": f"{recipe.name} {parts}", "draft": draft}
 
 

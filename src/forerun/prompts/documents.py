@@ -55,6 +55,8 @@ def _row_texts(path: Path, columns: Columns) -> list[str]:
         text = row.fields.get("text")
         if isinstance(text, str):
             texts.append(text)
+        elif row.has_later_turns and all(isinstance(turn, str) for turn in row.fields["turns"]):
+            texts += row.fields["turns"]
         elif not row.fields.get("error") and (row.problem or not has_text_column):
             try:
                 texts += _answers_or_prompt(row.prompt())

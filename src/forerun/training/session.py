@@ -47,6 +47,7 @@ class Session:
         if plan.architecture != "judge":  # a fault in the file shows before anything loads
             settings["file_of_prompts"] = self.prompts.checksum
         version1_settings = settings | {"prompts": plan.prompts, "model": options["model"], "draft": options["draft"]}
+        self.work = Work(plan.out, started)
         self.accelerator = accelerator = make_accelerator(options["device"])
         if cluster and accelerator.num_processes > 1:
             raise ForerunError("--ray is driven by one process: start one, or leave --ray out")
@@ -59,7 +60,7 @@ class Session:
         settings |= model_settings(self.models) | {"draft": draft_digest(self.models.given)}
         if plan.architecture == "judge" and plan.prompts:
             settings["file_of_prompts"] = digest([files_identity([plan.prompts]), asdict(plan.columns)])
-        self.work = Work(plan.out, settings, version1_settings, started)
+        self.work.use_settings(settings, version1_settings)
         torch.set_num_threads(threads)
         _keep_freed_memory()
         _allow_many_files()

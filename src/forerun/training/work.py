@@ -20,16 +20,11 @@ _VERSION = 2
 class Work:
     """Its clock goes on from where a killed run last wrote something."""
 
-    def __init__(
-        self, out: Path, settings: Mapping[str, Any], version1_settings: Mapping[str, Any], started: float
-    ) -> None:
-        """Raises ForerunError if `out` holds anything but an unfinished run with these settings.
-
-        Version 1 stored fewer settings, and knew models and files by their names.
-        """
+    def __init__(self, out: Path, started: float) -> None:
+        """Raises ForerunError if `out` holds anything but an unfinished run. Call `use_settings` before saving."""
         self.folder = out / "work"
-        self._settings = _as_json(settings)
-        self._version1_settings = _as_json(version1_settings)
+        self._settings: dict[str, Any] = {}
+        self._stored: dict[str, Any] = {}  # the progress that a stopped run left
         self._file, self._started = self.folder / "progress.json", started
         self.stage, self.stage_began = 0, 0.0
         self.resumed = self.is_saved
@@ -43,6 +38,21 @@ class Work:
             not out.is_dir() or any(path.is_file() and path.name[0] != "." for path in out.rglob("*"))
         ):
             raise ForerunError(f"{out} exists and is not an empty folder: choose another --out")
+
+    def use_settings(self, settings: Mapping[str, Any], version1_settings: Mapping[str, Any]) -> None:
+        """Raises ForerunError if the unfinished run had others.
+
+        Version 1 stored fewer settings, and knew models and files by their names.
+        """
+        self._settings = _as_json(settings)
+        if not self.resumed:
+            return
+        current = _as_json(version1_settings) if self._stored["version"] == 1 else self._settings
+        if found := differences(self._stored["settings"], current):
+            raise ForerunError(
+                f"{self.folder.parent} holds an unfinished run with {', and '.join(found)}: "
+                "repeat its command, or choose another --out"
+            )
 
     @property
     def seconds(self) -> float:
@@ -80,14 +90,9 @@ class Work:
         return sum(path.stat().st_size for path in self.folder.glob("*.shard"))
 
     def _resume(self, progress: dict[str, Any]) -> None:
-        version, stored = progress.get("version"), progress.get("settings")
-        if version not in (1, _VERSION) or not isinstance(stored, dict):
+        if progress.get("version") not in (1, _VERSION) or not isinstance(progress.get("settings"), dict):
             raise ForerunError(f"{self._file} is of another release, or damaged: delete {self.folder}, and start again")
-        if found := differences(stored, self._version1_settings if version == 1 else self._settings):
-            raise ForerunError(
-                f"{self.folder.parent} holds an unfinished run with {', and '.join(found)}: "
-                "repeat its command, or choose another --out"
-            )
+        self._stored = progress
         self.stage = check_integer(f"stage in {self._file}", progress.get("stage"), 0)
         self.stage_began = check_number(f"stage_began in {self._file}", progress.get("stage_began"), 0, 1e9)
         self._started -= check_number(f"seconds in {self._file}", progress.get("seconds"), 0, 1e9)
