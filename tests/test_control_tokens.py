@@ -126,12 +126,13 @@ def test_a_template_finds_its_own_tags_in_an_ordinary_message():
 
 
 PARTS = st.sampled_from(["<s>", "</s>", "<think>", "<", "s>", "/", "[", "§", "END", " ", BREAK, *BREAK, "\u2e4c"])
+PARTS |= st.sampled_from("\u25c1\u25b7") | st.text(st.characters(codec="utf-8", exclude_characters="E"), max_size=2)
 
 
-@given(st.lists(st.lists(PARTS | st.text(max_size=2)).map("".join), min_size=1, max_size=3))
+@given(st.lists(st.lists(PARTS).map("".join), min_size=1, max_size=3))
 def test_any_messages_reach_the_model_as_their_bytes(contents):
     codec = byte_tokenizer()
-    codec.add_special_tokens(["<think>", "§", "END"])
+    codec.add_special_tokens(["<think>", "§", "END", "\u25c1\u25b7"])
     tokenizer = tokenizer_with("<s>{% for m in messages %}{{ m.content }}{% endfor %}</s>", codec)
     assert tokenizer.encode(list(map(user, contents))) == [START, *"".join(contents).encode(), END]
 

@@ -24,6 +24,7 @@ _TYPED_ESCAPE = _ESCAPE + "\u2e4c"  # stands for an _ESCAPE that was in the text
 UNESCAPES = ((BREAK, ""), (_TYPED_ESCAPE, _ESCAPE))  # replacements, in this order
 
 _BRACKETS = "<[]\uff5c"  # the last is DeepSeek's full-width bar
+_PUNCTUATION = re.compile(r"[^\w\s]")
 _BETWEEN_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Templates look these up by name, so they must reach them unchanged.
 _STRUCTURAL_KEYS = frozenset(("role", "content", "name", "type", "text", "image", "function", "arguments"))
@@ -54,8 +55,9 @@ class ControlTokens:
         single = _any_of(token for token in tokens if len(token) == 1)
         # One character cannot be broken in two, so the break after it hides it.
         self._token = re.compile(f"({whole}|{single}(?!{BREAK}))")
-        self._openers = [bracket for bracket in _BRACKETS if any(token.startswith(bracket) for token in tokens)]
-        self._without_opener = re.compile(_any_of(token for token in tokens if token[0] not in _BRACKETS))
+        # A break after every letter or space would hide roles and keys from the template.
+        self._openers = sorted({token[0] for token in tokens if _PUNCTUATION.match(token)})
+        self._without_opener = re.compile(_any_of(token for token in tokens if token[0] not in self._openers))
         # A marker's last character keeps its break, or it could open another token.
         markers = (self.escape_text(marker).removesuffix(BREAK) for marker in in_answers)
         self._escaped_in_answers = re.compile(_any_of(markers))

@@ -148,7 +148,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 context.parent[_BUDGET].check(_size(repeated) * times)
         return super().call_binop(context, operator, left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(text := getattr(function, "__self__", None), str) and function.__name__ == "replace":
             return _replace(context, text, *args)
         return super().call(context, function, *args, **kwargs)
