@@ -120,7 +120,7 @@ def test_sigterm_lets_running_requests_finish(target):
 
 def test_a_client_that_has_gone_silent_does_not_keep_the_server_from_stopping(long_model):
     with serving(long_model, prelude="from forerun.api import limits; limits.SILENCE_SECONDS = 1") as server:
-        body = {**ENDLESS, "stream": True, "n": 32, "logprobs": 20}
+        body = {**ENDLESS, "stream": True, "n": 32, "logprobs": 20, "max_tokens": 1400}
         with send(server, body), socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as half:
             half.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
             server.wait_until("forerun_requests_running", 32)

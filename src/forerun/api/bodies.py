@@ -1,12 +1,14 @@
 """The fields of a request's body."""
 
 import difflib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from forerun.api import limits
 from forerun.api.errors import ApiError, unsupported
+
+_MOST_FIELDS = 256
 
 
 class Fields(BaseModel):
@@ -25,12 +27,25 @@ class Fields(BaseModel):
         for name in present.keys() & cls.only.keys():
             if present.pop(name) not in cls.only[name]:
                 raise unsupported(name)
+        if cls.model_config.get("extra") == "forbid" and len(present) > _MOST_FIELDS:
+            raise ValueError(f"it has more than {_MOST_FIELDS} fields")  # each unknown one would get its own error
         return present
 
 
 def _whole(value: Any) -> Any:
     """Some languages write every number with a decimal point."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _at_most(count: int) -> BeforeValidator:
+    """Refuses a long list before its items are checked, which `max_length` does not."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, list) and len(value) > count:
+            raise ValueError(f"it has more than {count:,} items: send fewer")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _listed(value: Any) -> Any:
@@ -51,6 +66,7 @@ def _joined(content: Any) -> Any:
     return "\n".join(texts)
 
 
+_FIRST_ERROR_ONLY = Field(fail_fast=True)  # a long list of mistakes would take seconds to describe
 Integer = Annotated[int, BeforeValidator(_whole)]
 Content = Annotated[str, BeforeValidator(_joined)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
@@ -71,6 +87,14 @@ class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _point_to_the_schemas_place(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("schema") is not None:
+            form = '{"type": "json_schema", "json_schema": {"schema": ...}}'
+            raise unsupported("response_format.schema", f"write response_format as {form}")
+        return given
+
 
 class Prediction(Fields):
     type: Literal["content"]
@@ -87,13 +111,13 @@ class Body(Fields):
     stream_options: StreamOptions = StreamOptions()
     n: Integer = Field(1, ge=1, le=limits.SAMPLES)
     max_tokens: Integer | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=limits.TEMPERATURE)
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: Integer | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=limits.STOPS)] | None = None
+    stop: Annotated[list[Stop], _at_most(limits.STOPS), BeforeValidator(_listed)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
 
@@ -104,7 +128,7 @@ class Body(Fields):
     typical_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = None
     min_tokens: Integer | None = None
-    stop_token_ids: list[Integer] | None = Field(None, max_length=limits.STOPS)
+    stop_token_ids: Annotated[list[Integer], _at_most(limits.STOPS)] | None = None
     ignore_eos: bool = False
     regex: str | None = Field(None, max_length=limits.REGEX_CHARACTERS)
     cache_salt: str = ""
@@ -115,7 +139,7 @@ class CompletionBody(Body):
     only = {"suffix": [""]}
     prompt: Any
     echo: bool = False
-    logprobs: Integer | None = Field(None, ge=0, le=20)
+    logprobs: Integer | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     best_of: Integer | None = None
 
 
@@ -129,7 +153,7 @@ class Message(Fields):
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list["PastCall"] = []
+    tool_calls: Annotated[list["PastCall"], _FIRST_ERROR_ONLY] = []
 
 
 class CalledFunction(Fields):
@@ -165,11 +189,11 @@ class ChatBody(Body):
         "function_call": ["none"],
         **{name: [] for name in ("audio", "moderation", "web_search_options")},
     }
-    messages: list[Message] = Field(min_length=1)
+    messages: Annotated[list[Message], _FIRST_ERROR_ONLY, Field(min_length=1), _at_most(limits.MESSAGES)]
     max_completion_tokens: Integer | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=limits.TOOLS)
+    top_logprobs: Integer = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    tools: Annotated[list[Tool], _at_most(limits.TOOLS)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
@@ -184,12 +208,22 @@ def parse(kind: type[F], body: object) -> F:
     try:
         return kind.model_validate(body)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_context=False, include_input=False)[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
     if first["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(param, kind.model_fields, n=1, cutoff=0.75)
+        names = _field_names(kind, first["loc"][:-1])
+        close = difflib.get_close_matches(str(first["loc"][-1])[:200], names, n=1, cutoff=0.75)
         raise unsupported(param, *(f"did you mean {name}?" for name in close))
     if first["type"] == "missing":
         raise ApiError(f"{param} is required", param, code="missing_required_parameter")
     reason = "Input should be an object" if first["type"] == "model_type" else first["msg"]
     raise ApiError(f"{param or 'the body'}: {reason.removeprefix('Value error, ')}", param, code="invalid_value")
+
+
+def _field_names(kind: type[Fields], path: tuple[int | str, ...]) -> list[str]:
+    """The fields of the object at `path` within a body."""
+    for name in path:
+        if isinstance(name, str):
+            annotation = kind.model_fields[name].annotation
+            kind = next(t for t in (*get_args(annotation), annotation) if isinstance(t, type) and issubclass(t, Fields))
+    return [field.alias or name for name, field in kind.model_fields.items()]

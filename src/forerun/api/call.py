@@ -3,9 +3,11 @@
 import hashlib
 import json
 import secrets
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -17,9 +19,11 @@ from forerun.engine.decoder import Decoder
 from forerun.engine.extras import Extras
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk
-from forerun.errors import ForerunError, TooLongError
+from forerun.errors import EngineError, ForerunError, TooLongError
 from forerun.models.reasoning import Thinking
 from forerun.sampling.constraint import Grammar
+from forerun.sampling.defaults import with_options
+from forerun.sampling.grammar_pool import MOST_HELD
 from forerun.sampling.options import Sampling
 
 Json = dict[str, Any]
@@ -31,6 +35,12 @@ _SAME_NAMES = {
 _NO_GRAMMAR: Json = {"json_mode": False, "json_schema": None, "regex": None}
 _MOST_SIBLINGS = 8  # that draft for one sample, so that its cost does not grow with n
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+# What a call holds in memory, roughly.
+_REQUEST_BYTES = 8192
+_PROMPT_TOKEN_BYTES = 16  # for each choice
+_PREDICTED_TOKEN_BYTES = 700  # in the tracker's tables
+_BIAS_BYTES = 16
+_ENTRY_BYTES = 500  # a generated token or a log-probability, as an object and in the reply
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Service:
     decoder: Decoder
     model_name: str
     defaults: Sampling
+    defers_grammars: bool = False  # a call's grammars are compiled by its `acquire_grammars`, and not as it is made
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,10 @@ class Call(ABC):
         self._model, self._context = service.decoder.models.model, service.decoder.context
         self._tokenizer = self._model.tokenizer
         self._reasoning_tokens = 0
+        self._grammars: list[tuple[Grammar, str]] = []  # each with the field that it came from
+        self._most_logprobs = 0  # that the requests so far may give
+        self._entries_per_token = 1
+        self._fixed_bytes = 0
         scope = json.dumps([caller.key, body.cache_salt])
         self._extras = Extras(
             owner=_digest(scope) if caller.key or body.cache_salt else "",
@@ -78,6 +93,44 @@ class Call(ABC):
             prediction=self._prediction(),
             ignore_end=body.ignore_eos,
         )
+
+    @property
+    def has_grammars(self) -> bool:
+        return bool(self._grammars)
+
+    def acquire_grammars(self, abandoned: threading.Event) -> None:
+        """May wait for seconds. To give up from another thread, set `abandoned` and then call `release_grammars`."""
+        for grammar, param in self._grammars:
+            with _blaming(param):
+                has_room = grammar.acquire(self._caller.tenant, abandoned)
+            if abandoned.is_set():
+                grammar.release()
+            if not has_room:
+                message = f"{MOST_HELD} grammars that are slow to compile are in use already: try again shortly"
+                raise ApiError(message, param, 429, "rate_limit_exceeded")
+
+    def release_grammars(self) -> None:
+        for grammar, _ in self._grammars:
+            grammar.release()
+
+    def entries(self) -> int:
+        """The size of the reply so far, in tokens and log-probabilities."""
+        return sum(r.generated * self._entries_per_token + self._prompt_entries(r) for r in self.requests)
+
+    def unread_entries(self) -> int:
+        """Those of them that `read_new` has yet to give."""
+        entries = 0
+        for request in self.requests:
+            unread = len(request.unread)
+            entries += unread * self._entries_per_token
+            if unread and unread + 1 >= request.generated:  # one token may be on its way to `unread`
+                entries += self._prompt_entries(request)
+        return entries
+
+    def held_bytes(self) -> int:
+        """An estimate of its memory outside the engine's caches."""
+        predicted = len(tracker.prediction) if (tracker := self._extras.prediction) else 0
+        return self._fixed_bytes + predicted * _PREDICTED_TOKEN_BYTES + self.entries() * _ENTRY_BYTES
 
     def opening(self) -> Iterator[Json]:
         return iter(())
@@ -112,6 +165,10 @@ class Call(ABC):
     @abstractmethod
     def _whole_choice(self, index: int) -> Json: ...
 
+    def _prompt_entries(self, request: Request) -> int:
+        """What the prompt adds to a choice."""
+        return 0
+
     def _sampling(self, **own: Any) -> Sampling:
         body = self._body
         chosen = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
@@ -128,15 +185,24 @@ class Call(ABC):
             chosen["json_mode"] = form.type == "json_object"
         if chosen.keys() & _NO_GRAMMAR:
             chosen = _NO_GRAMMAR | chosen
-        return replace(self._service.defaults, **chosen | own)
+        return with_options(self._service.defaults, chosen | own)
 
     def _compile(self, rules: str | None, thinking: Thinking | None, param: str | None = None) -> Grammar | None:
-        try:
-            return Grammar(self._model, rules, thinking, self._extras.owner) if rules else None
-        except ForerunError as error:
-            raise ApiError(str(error), param or ("regex" if self._body.regex else "response_format")) from None
+        if not rules:
+            return None
+        param = param or ("regex" if self._body.regex else "response_format")
+        with _blaming(param):
+            grammar = Grammar(self._model, rules, thinking, self._extras.owner, not self._service.defers_grammars)
+        self._grammars.append((grammar, param))
+        return grammar
 
     def _add_samples(self, prompt: list[int], sampling: Sampling, extras: Extras) -> None:
+        biases = len(self._body.logit_bias or ())
+        if biases * (len(self.requests) + self._body.n) > limits.BIASES:
+            message = f"logit_bias's entries times the choices come to more than {limits.BIASES:,}: ask for fewer"
+            raise ApiError(message, "logit_bias")
+        sampling = self._fit_logprobs(len(prompt), sampling, extras.score_prompt)
+        self._fixed_bytes += self._body.n * (_REQUEST_BYTES + len(prompt) * _PROMPT_TOKEN_BYTES + biases * _BIAS_BYTES)
         samples = []
         if sampling.seed is None:
             sampling = replace(sampling, seed=self._caller.seed + len(self.requests))
@@ -147,6 +213,25 @@ class Call(ABC):
             others = (samples[number - back] for back in range(1, min(len(samples), _MOST_SIBLINGS + 1)))
             sample.siblings = [other.tokens for other in others]
         self.requests += samples
+
+    def _fit_logprobs(self, prompt_length: int, sampling: Sampling, scores_prompt: bool) -> Sampling:
+        """Counts one prompt's log-probabilities against the limit, which also ends an answer with no max_tokens."""
+        if sampling.logprobs is None:
+            return sampling
+        self._entries_per_token = sampling.logprobs + 1
+        per_position = self._entries_per_token * self._body.n
+        scored = prompt_length if scores_prompt else 0
+        room = (limits.LOGPROBS - self._most_logprobs) // per_position - scored
+        longest = min(sampling.max_tokens or self._context, self._context - prompt_length)
+        if longest > room:
+            if sampling.max_tokens is not None or room < max(1, sampling.min_tokens):
+                advice = "lower n, max_tokens or the number of logprobs, or score fewer tokens at once"
+                message = f"the reply could hold more than {limits.LOGPROBS:,} log-probabilities: {advice}"
+                raise ApiError(message, "logprobs")
+            longest = room
+            sampling = replace(sampling, max_tokens=room)
+        self._most_logprobs += (scored + longest) * per_position
+        return sampling
 
     def _speculates(self) -> bool:
         if not isinstance(asked := self._body.speculate, bool):
@@ -213,6 +298,16 @@ class Call(ABC):
             "first_token_seconds": min(each.first_token_seconds for each in stats),
             "decode_seconds": max(each.decode_seconds for each in stats),
         }
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError:
+        raise
+    except ForerunError as error:
+        raise ApiError(str(error), param) from None
 
 
 def _digest(text: str) -> str:

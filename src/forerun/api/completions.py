@@ -16,6 +16,7 @@ from forerun.sampling.grammar import answer_rules
 from forerun.sampling.logprobs import Logprob
 
 _DEFAULT_TOKENS = 16
+_ECHOED_TOKENS_PER_ENTRY = 32  # their text costs about as much as one log-probability
 
 
 @dataclass
@@ -33,14 +34,13 @@ class CompletionCall(Call):
         super().__init__(service, body, caller)
         if body.best_of not in (None, 1, body.n):
             raise unsupported("best_of", "ask for n samples with logprobs, and choose among them")
-        prompts = _as_list(body.prompt)
-        if len(prompts) * body.n > limits.CHOICES:
-            raise ApiError(f"the prompts times n come to more than {limits.CHOICES}: send fewer at once", "prompt")
+        prompts = _as_list(body.prompt, body.n)
         # With no tokens wanted, one is still computed, as the last step of reading the prompt.
         self._silent = body.max_tokens == 0
         wanted = service.defaults.max_tokens or default_tokens if body.max_tokens is None else body.max_tokens or 1
         sampling = self._sampling(max_tokens=wanted, logprobs=body.logprobs)
         extras = replace(self._extras, score_prompt=body.echo and body.logprobs is not None)
+        self._echoes = body.echo
         self._choices: list[_Choice] = []
         grammars = {}
         for prompt in prompts:
@@ -77,6 +77,10 @@ class CompletionCall(Call):
             "finish_reason": parts[-1]["finish_reason"],
         }
 
+    def _prompt_entries(self, request: Request) -> int:
+        echoed = request.prompt_length // _ECHOED_TOKENS_PER_ENTRY if self._echoes else 0
+        return echoed + len(request.prompt_logprobs) * self._entries_per_token
+
     def _said(self, request: Request) -> int:
         return 0 if self._silent else request.generated
 
@@ -108,12 +112,14 @@ class CompletionCall(Call):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _as_list(prompt: Any) -> list[str | list[int]]:
+def _as_list(prompt: Any, samples: int) -> list[str | list[int]]:
     def is_one(item: Any) -> bool:
         return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
 
     if is_one(prompt):
         return [prompt]
+    if isinstance(prompt, list) and isinstance(prompt[0], str | list) and len(prompt) * samples > limits.CHOICES:
+        raise ApiError(f"the prompts times n come to more than {limits.CHOICES}: send fewer at once", "prompt")
     if isinstance(prompt, list) and all(map(is_one, prompt)):
         return prompt
     raise ApiError("prompt must be a string or a list of token ids, or a list of either", "prompt")

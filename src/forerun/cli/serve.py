@@ -54,14 +54,14 @@ def serve(
         access = Access(keys, origins, is_loopback(bound.getsockname()[0]))
         # Here a wrong name shows before a cluster starts, and a folder's name stays as it was given.
         names = served_model_name or ([Model(model.model).name] if spread else None)
-        open_host = partial(_open_host, recipe, names, max_queue, learn, learn_across_keys)
+        open_host = partial(_open_host, recipe, names, max_queue, access.has_several_keys, learn, learn_across_keys)
         if spread:
             cluster = stack.enter_context(connect(spread, asdict(model)))
             from forerun.server.deployment import deploy
             from forerun.server.remote import RemoteHost
 
             handle = stack.enter_context(deploy(cluster, partial(open_host, cluster.options), max_queue))
-            runner: Host = RemoteHost(handle, max_queue)
+            runner: Host = RemoteHost(handle, max_queue, access.has_several_keys)
             note(f"Replicas: {cluster.replicas}, with {cluster.options['threads']} threads each.")
         else:
             runner = open_host(asdict(model))
@@ -69,20 +69,26 @@ def serve(
             note("Anyone who can reach this machine can use the server: consider --api-key.")
         note(runner.about.memory)
         ready = f"Serving {runner.about.names[0]} at {listener.url_of(bound)}"
-        listener.run(make_app(runner, access), bound, lambda: note(ready))
+        listener.run(make_app(runner, access), bound, max_queue, lambda: note(ready))
 
 
 def _open_host(
-    recipe: "Recipe", names: Several, max_queue: int, learn: bool, across_keys: bool, options: dict[str, Any]
+    recipe: "Recipe",
+    names: Several,
+    max_queue: int,
+    several_keys: bool,
+    learn: bool,
+    across_keys: bool,
+    options: dict[str, Any],
 ) -> "Host":
     from forerun.api.call import Service
     from forerun.engine.decoder import make_decoders, warm_up
     from forerun.engine.loaded import LoadedModels
-    from forerun.sampling.defaults import from_generation_config
+    from forerun.sampling.defaults import for_server
     from forerun.server.local import LocalHost
 
     models = LoadedModels(**options)
-    defaults = from_generation_config({"do_sample": True, **models.model.generation_config}, {})
+    defaults = for_server(models.model.generation_config, {})
     if learn:
         from forerun.training.online import Learner
 
@@ -93,7 +99,7 @@ def _open_host(
     warm_up([decoder])
     decoder.forget()
     names = names or [models.model.name]
-    return LocalHost(Service(decoder, names[0], defaults), names, max_queue, study)
+    return LocalHost(Service(decoder, names[0], defaults), names, max_queue, study, several_keys)
 
 
 def _keys(given: list[str]) -> list[str]:

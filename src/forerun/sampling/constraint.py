@@ -44,6 +44,10 @@ class Grammar:
     def release(self) -> None:
         self._pool.release(self._compiled, id(self))
 
+    @property
+    def has_costly_masks(self) -> bool:
+        return self._compiled.has_costly_masks
+
     def mask(self, sequence_id: int, output: list[int]) -> Mask:
         """The tokens that may follow `output`. It is quick if the sequence last asked about a similar one."""
         bits = b""
@@ -66,6 +70,11 @@ class Constraint:
         self._masks: dict[Branch, Mask] = {}
         self._masked_length = len(tokens)  # of the text that those branches hang from
         self.failure: str | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        """A draft needs a mask for each node, and at present those would hold up the step."""
+        return self._grammar.has_costly_masks
 
     def allowed(self, branch: Branch) -> Mask:
         if self._masked_length != len(self._tokens):

@@ -17,7 +17,7 @@ from forerun.errors import EngineError, ForerunError, first_line
 from forerun.models.model import Model
 from forerun.sampling import grammar_worker
 from forerun.sampling.grammar import explain_failure
-from forerun.sampling.grammar_worker import FAILED
+from forerun.sampling.grammar_worker import COSTLY, FAILED
 
 # A grammar that needs more CPU time than one stage gives starts again in the next. Each stage has a queue of its own,
 # so an ordinary grammar, which needs a few milliseconds, never waits for a slow one to finish.
@@ -44,6 +44,7 @@ class CompiledGrammar:
         self.lock = threading.Lock()  # held while it is compiled or asked
         self.stage = 0  # the first that may give it time enough
         self.failure: str | None = None
+        self.has_costly_masks = False
         self.users = weakref.WeakSet[object]()
         self.holders: dict[object, str] = {}  # the tenant of each
 
@@ -117,6 +118,7 @@ class GrammarPool:
             if grammar.failure:
                 raise ForerunError(grammar.failure)
             reply = self._ask(grammar, request)
+        grammar.has_costly_masks = reply.startswith(COSTLY)
         if reply.startswith(FAILED):
             raise ForerunError(explain_failure(reply[1:].decode()))
         return reply[1:]

@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# A reply is one of these bytes, then a bit for each token or an error's text. After OK, no bits means no token.
-OK, FAILED = b"+", b"-"
+# A reply is one of these bytes, then a bit for each token (no bits means no token) or an error's text.
+OK, COSTLY, FAILED = b"+", b"~", b"-"
 # A request for a mask is this header, which names the sequence, then the ids of all its output tokens.
 SEQUENCE = struct.Struct("Q")
 TOKEN_TYPE = "I"
@@ -31,6 +31,8 @@ MEMORY_BYTES = 512 * 2**20  # for one grammar, beyond the vocabulary
 # Every request in a step waits for a mask, so masks get little CPU time. An ordinary one takes about a millisecond.
 MASK_SECONDS = 0.5
 MEAN_MASK_SECONDS = 0.025
+_COSTLY_SECONDS = 0.003  # while recent masks take more than this on average, no drafts are worth theirs
+_RECENT_MASKS = 8
 _SECONDS_PER_TOKEN = 0.001  # added for each token that a matcher must consume first
 _MOST_MATCHERS = 48  # more than run at once; a sequence that has lost its matcher is parsed again
 
@@ -100,7 +102,7 @@ def _serve_grammar(engine: Connection, vocabulary: "LLTokenizer") -> None:
     start = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     start.compute_bitmask()  # a grammar that matches nothing fails only here
     _die_after(0)
-    engine.send_bytes(_reply(start, b""))
+    engine.send_bytes(_reply(start, OK, b""))
     if not start.is_error():
         _serve_masks(engine, start)
 
@@ -108,6 +110,7 @@ def _serve_grammar(engine: Connection, vocabulary: "LLTokenizer") -> None:
 def _serve_masks(engine: Connection, start: "LLMatcher") -> None:
     parsers = OrderedDict[int, _Parser]()
     allowance = MASK_SECONDS
+    recent_seconds = 0.0
     while True:
         message = engine.recv_bytes()
         (sequence,) = SEQUENCE.unpack_from(message)
@@ -119,9 +122,11 @@ def _serve_masks(engine: Connection, start: "LLMatcher") -> None:
         _die_after(allowance)
         began = time.thread_time()
         mask = parser.mask_after(new_tokens)
-        left = max(0, allowance - (time.thread_time() - began))
-        allowance = min(MASK_SECONDS, left + MEAN_MASK_SECONDS)
-        engine.send_bytes(_reply(parser.matcher, mask))
+        seconds = time.thread_time() - began
+        _die_after(0)
+        allowance = min(MASK_SECONDS, max(0, allowance - seconds) + MEAN_MASK_SECONDS)
+        recent_seconds += (seconds - recent_seconds) / _RECENT_MASKS
+        engine.send_bytes(_reply(parser.matcher, COSTLY if recent_seconds > _COSTLY_SECONDS else OK, mask))
 
         if not parser.matcher.is_error():  # a state that a matcher never leaves
             parsers[sequence] = parser
@@ -129,8 +134,8 @@ def _serve_masks(engine: Connection, start: "LLMatcher") -> None:
             parsers.popitem(last=False)
 
 
-def _reply(matcher: "LLMatcher", mask: bytes) -> bytes:
-    return FAILED + matcher.get_error().encode() if matcher.is_error() else OK + mask
+def _reply(matcher: "LLMatcher", status: bytes, mask: bytes) -> bytes:
+    return FAILED + matcher.get_error().encode() if matcher.is_error() else status + mask
 
 
 def _die_after(cpu_seconds: float) -> None:

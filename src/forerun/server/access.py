@@ -15,6 +15,10 @@ class Access:
     origins: Sequence[str]  # allowed by CORS
     local: bool  # the server listens on loopback
 
+    @property
+    def has_several_keys(self) -> bool:
+        return len(set(self.keys)) > 1
+
     def identify(self, headers: Mapping[str, str]) -> str:
         """Returns the caller's key, or nothing if the server has none."""
         self._check_origin(headers)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -18,6 +18,7 @@ from forerun.api.errors import ApiError, as_api_error, check_model_name
 from forerun.errors import ForerunError
 from forerun.server.access import Access
 from forerun.server.host import Host, Ticket
+from forerun.server.quota import Claim, Quota
 from forerun.server.reply import Reply, json_response
 
 _PAGE = Path(__file__).with_name("page")
@@ -32,6 +33,7 @@ _PAGE_HEADERS = {
 def make_app(host: Host, access: Access) -> FastAPI:
     registry, created, names = CollectorRegistry(), int(time.time()), host.about.names
     refusals = Counter("forerun_refusals", "Calls that were answered with an error.", ["status"], registry=registry)
+    bodies = Quota(limits.ALL_BODIES_BYTES, access.has_several_keys)
 
     def count_refusal(error: ApiError) -> None:
         refusals.labels(error.status).inc()
@@ -67,7 +69,9 @@ def make_app(host: Host, access: Access) -> FastAPI:
 
     async def answer(request: Request, is_chat: bool) -> Response:
         caller = Caller(access.identify(request.headers))
-        return Reply(host.answer(Ticket(is_chat, await _read_body(request), caller)), count_refusal)
+        with ExitStack() as held:
+            body = await _read_body(request, held.enter_context(Claim(bodies, caller.tenant)))
+            return Reply(host.answer(Ticket(is_chat, body, caller)), held.pop_all(), count_refusal)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -106,19 +110,29 @@ def _page_file(path: Path) -> Callable[[], Response]:
     return lambda: Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
 
-async def _read_body(request: Request) -> bytes:
-    declared, data = int(request.headers.get("content-length") or 0), bytearray()
+async def _read_body(request: Request, room: Claim) -> bytes:
+    _check_size(int(request.headers.get("content-length") or 0))
+    data = bytearray()
+    began = time.monotonic()
+    parts = request.stream()
     try:
-        if declared <= limits.BODY_BYTES:
-            parts = request.stream()
-            while len(data) <= limits.BODY_BYTES and (
-                part := await asyncio.wait_for(anext(parts), limits.SILENCE_SECONDS)
-            ):
-                data += part
+        while True:
+            lead = len(data) / limits.BODY_BYTES_PER_SECOND - (time.monotonic() - began)
+            async with asyncio.timeout(limits.SILENCE_SECONDS + min(0, lead)):
+                part = await anext(parts)
+            if not part:
+                return bytes(data)
+            data += part
+            _check_size(len(data))
+            room.request(max(0, len(data) - limits.SMALL_BODY_BYTES))
     except TimeoutError:
-        raise ApiError(f"none of the body came for {limits.SILENCE_SECONDS} s", status=408) from None
+        speed = limits.BODY_BYTES_PER_SECOND >> 10
+        message = f"the body stopped for {limits.SILENCE_SECONDS} s, or came at less than {speed} KiB a second"
+        raise ApiError(message, status=408) from None
     except ClientDisconnect:
         raise ApiError("the client left before its body had arrived") from None
-    if max(declared, len(data)) > limits.BODY_BYTES:
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
         raise ApiError(f"the body is larger than {limits.BODY_BYTES >> 20} MiB: send less", status=413)
-    return bytes(data)

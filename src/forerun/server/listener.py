@@ -1,6 +1,7 @@
 """The socket, and uvicorn on it."""
 
 import asyncio
+import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -10,9 +11,10 @@ from fastapi import FastAPI
 
 from forerun.api import limits
 from forerun.errors import ForerunError, check_integer
+from forerun.server.connections import KEEP_ALIVE_SECONDS, GuardedProtocol
 
-# Longer than the 5 s for which OpenAI's client keeps an idle connection, so that it never reuses one that is closing.
-_KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 2048  # connections that are accepted at once, before any is counted
+_OTHER_FILES = 1024  # for the model, the grammars' processes and Ray
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -34,7 +36,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def run(app: FastAPI, listener: socket.socket, most_calls: int, on_ready: Callable[[], None]) -> None:
     """Returns after SIGTERM, once the running requests have finished."""
 
     class Server(uvicorn.Server):
@@ -42,18 +44,8 @@ def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None]) -> 
             await super().startup(sockets)
             on_ready()
 
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            reaper = asyncio.create_task(self._drop_the_deaf())
-            await super().shutdown(sockets)
-            reaper.cancel()
-
-        async def _drop_the_deaf(self) -> None:
-            """A connection closes only when its last bytes have been read, which may be never."""
-            while self.server_state.tasks:
-                await asyncio.sleep(0.1)
-            await asyncio.sleep(limits.SILENCE_SECONDS)
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
+    class Protocol(GuardedProtocol):
+        most_connections = _make_room_for(most_calls + limits.SPARE_CONNECTIONS)
 
     try:
         listener.listen()  # fails if another server has bound the port meanwhile
@@ -61,5 +53,23 @@ def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None]) -> 
         raise ForerunError(f"cannot listen at {url_of(listener)} ({error.strerror}): change --port") from None
     # uvicorn raises the signal again when it has finished, which would turn a clean exit into a kill.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, ws="none")
+    config = uvicorn.Config(
+        app,
+        http=Protocol,
+        ws="none",
+        log_level="warning",
+        backlog=_BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        h11_max_incomplete_event_size=limits.HEADER_BYTES,
+    )
     asyncio.run(Server(config).serve([listener]))
+
+
+def _make_room_for(connections: int) -> int:
+    """Raises the limit on open files as far as needed and allowed. Returns how many connections there is room for."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _BACKLOG + _OTHER_FILES
+    files = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return connections * files // wanted

@@ -2,31 +2,61 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 
+from forerun.api import limits
 from forerun.api.call import Call, Json, Service
 from forerun.api.chat import ChatCall
 from forerun.api.completions import CompletionCall
 from forerun.api.errors import ApiError, as_api_error, check_model_name
+from forerun.machine import free_memory
 from forerun.server.host import About, Part, Ticket
+from forerun.server.json_text import encode_in_slices, parse_body, parsed_bytes
+from forerun.server.lanes import Lanes
+from forerun.server.ledger import Ledger
 from forerun.server.metrics import Metrics
+from forerun.server.quota import Claim, Quota
 from forerun.server.worker import Job, Study, Worker
 
-_QUICK_TOKENS = 64
+# Encoding is measured in entries, which are tokens and log-probabilities.
+_INLINE_ENTRIES = 128  # so few take less time than handing them to a thread
+_LIGHT_ENTRIES = 10_000
+_EVENTS_PER_PART = 256  # so that a slow reader's backlog is not all encoded at once
+_SHARE_OF_FREE_MEMORY = 4  # the calls in flight get a quarter; by default the caches get half
 
 
 class LocalHost:
-    def __init__(self, service: Service, names: Sequence[str], most_requests: int, study: Study | None = None) -> None:
+    def __init__(
+        self,
+        service: Service,
+        names: Sequence[str],
+        most_requests: int,
+        study: Study | None = None,
+        several_keys: bool = False,
+    ) -> None:
         decoder = service.decoder
         self.about = About(names, decoder.context, decoder.models.describe_memory(decoder.context))
-        self._service, self._metrics = service, Metrics(decoder.loop)
-        self._worker = Worker(decoder.loop, self._metrics, most_requests, study)
+        self._service = replace(service, defers_grammars=True)
+        self._metrics = Metrics(decoder.loop)
+        self._worker = Worker(decoder.loop, self._metrics, study)
+        self._places = Quota(most_requests, several_keys)
+        self._ledger = Ledger(max(limits.LEAST_CALLS_BYTES, free_memory() // _SHARE_OF_FREE_MEMORY), several_keys)
+        self._lanes = Lanes()
+        # These threads only wait for other processes, so each call may have one.
+        self._compilers = ThreadPoolExecutor(most_requests, "forerun-grammar")
 
     async def start(self) -> None:
         self._worker.start()
+        self._reviews = asyncio.create_task(self._ledger.watch())
 
     async def stop(self) -> None:
+        self._reviews.cancel()
         await asyncio.to_thread(self._worker.stop)
 
     async def is_alive(self) -> bool:
@@ -36,42 +66,58 @@ class LocalHost:
         return self._metrics.text()
 
     async def answer(self, ticket: Ticket) -> AsyncGenerator[Part, None]:
-        self._worker.check_room()
-        call = await asyncio.to_thread(self._prepare, ticket)
-        job = Job(call.requests, call.stream)
-        try:
+        """A call keeps its places from before it is parsed until its reply has been taken."""
+        tenant = ticket.caller.tenant
+        self._worker.check_running()
+        with ExitStack() as held:
+            places = held.enter_context(Claim(self._places, tenant))
+            places.request(1)
+            is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
+            call, body_bytes = await self._lanes.run(tenant, partial(self._prepare, ticket), is_large)
+            places.request(len(call.requests))
+            job = Job(call.requests, call.stream)
+            held.enter_context(self._ledger.counting(job, call, tenant, body_bytes))
+            if call.has_grammars:
+                abandoned = threading.Event()
+                held.callback(call.release_grammars)
+                held.callback(abandoned.set)
+                await asyncio.get_running_loop().run_in_executor(self._compilers, call.acquire_grammars, abandoned)
+            held.callback(job.cancel)
             self._worker.submit(job)
-            if not call.stream:
+            if call.stream:
+                yield _streamed(call.opening())
+                async for _ in _news(job):
+                    events = call.read_new()
+                    while not job.error and (part := await self._next_part(call, events, tenant)).events:
+                        yield part
+                        if len(part.events) < _EVENTS_PER_PART:
+                            break
+                yield await self._lanes.run(tenant, lambda: _streamed(call.closing()), _is_heavy(call))
+            else:
                 async for _ in _news(job):
                     pass
-                yield Part(False, await asyncio.to_thread(lambda: [json.dumps(call.whole())]))
-                return
-            yield _streamed(call.opening())
-            async for _ in _news(job):
-                # Much at once, such as a prompt's scores, must not hold up the other streams.
-                work = sum(
-                    len(r.unread) + len(r.prompt_logprobs) * (len(r.unread) == r.generated) for r in call.requests
-                )
-                events = call.read_new()
-                yield await asyncio.to_thread(_streamed, events) if work > _QUICK_TOKENS else _streamed(events)
-            yield await asyncio.to_thread(_streamed, call.closing())
-        finally:
-            job.cancel()
+                heavy = _is_heavy(call)
+                encode = encode_in_slices if heavy else json.dumps
+                yield Part(False, [await self._lanes.run(tenant, lambda: encode(call.whole()), heavy)])
 
-    def _prepare(self, ticket: Ticket) -> Call:
+    def _prepare(self, ticket: Ticket) -> tuple[Call, int]:
+        """Returns the call, and the memory that its body takes."""
         body, service = parse_body(ticket.body), self._service
         if isinstance(body, dict) and (name := body.get("model")) and isinstance(name, str):
             service = replace(service, model_name=check_model_name(name, self.about.names))
-        return (ChatCall if ticket.is_chat else CompletionCall)(service, body, ticket.caller)
+        call = (ChatCall if ticket.is_chat else CompletionCall)(service, body, ticket.caller)
+        if (choices := len(call.requests)) > (most := self._places.largest_share):
+            raise ApiError(f"this asks for {choices} choices, and the queue holds {most} for one key: ask for fewer")
+        return call, parsed_bytes(ticket.body)
 
-
-def parse_body(data: bytes) -> object:
-    try:
-        return json.loads(data)
-    except RecursionError:
-        raise ApiError("the body is nested too deeply") from None
-    except ValueError as error:
-        raise ApiError(f"the body is not valid JSON: {error}") from None
+    async def _next_part(self, call: Call, events: Iterable[Json], tenant: str) -> Part:
+        """Much at once, such as a prompt's scores, must not hold up the other streams."""
+        entries = call.unread_entries()
+        if entries <= _INLINE_ENTRIES:
+            return _streamed(islice(events, _EVENTS_PER_PART))
+        heavy = entries > _LIGHT_ENTRIES
+        encoded = map(encode_in_slices if heavy else json.dumps, islice(events, _EVENTS_PER_PART))
+        return Part(True, await self._lanes.run(tenant, lambda: list(encoded), heavy))
 
 
 async def _news(job: Job) -> AsyncIterator[None]:
@@ -82,9 +128,13 @@ async def _news(job: Job) -> AsyncIterator[None]:
         job.news.clear()
         done = all(request.output for request in job.requests)
         yield
-        for request in job.requests:
-            if request.error:
-                raise as_api_error(request.error)
+        for error in (job.error, *(request.error for request in job.requests)):
+            if error:
+                raise as_api_error(error)
+
+
+def _is_heavy(call: Call) -> bool:
+    return call.entries() > _LIGHT_ENTRIES
 
 
 def _streamed(events: Iterable[Json]) -> Part:

@@ -5,7 +5,7 @@ import json
 
 from forerun.api.errors import ApiError
 from forerun.server.host import Ticket
-from forerun.server.local import parse_body
+from forerun.server.json_text import parse_body
 
 _PIECE, _LONGEST = 128, 2**17  # characters; a piece is about a page of the cache
 _LETTERS = range(0x4E00, 0x9E00)

@@ -5,18 +5,22 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from forerun.api.errors import ApiError, as_api_error, queue_is_full
+from forerun.api import limits
+from forerun.api.errors import ApiError, as_api_error
 from forerun.cluster.notices import Inbox
 from forerun.server.deployment import Routed
 from forerun.server.host import About, Part, Ticket
+from forerun.server.lanes import Lanes
 from forerun.server.metrics import merged
 from forerun.server.prefixes import prefix_of
+from forerun.server.quota import Claim, Quota
 from forerun.server.resuming import Sent
 
 _ASKING_SECONDS = 5
@@ -28,8 +32,10 @@ log = logging.getLogger("forerun")
 
 
 class RemoteHost:
-    def __init__(self, handle: Any, most_calls: int) -> None:
-        self._handle, self._room, self._secret = handle, most_calls, secrets.token_bytes(16)
+    def __init__(self, handle: Any, most_calls: int, several_keys: bool = False) -> None:
+        self._handle, self._secret = handle, secrets.token_bytes(16)
+        self._places = Quota(most_calls, several_keys)
+        self._lanes = Lanes()
         self._inbox, self._seconds_down = Inbox(), 0
         self.about: About = handle.about.remote().result()
 
@@ -51,11 +57,12 @@ class RemoteHost:
         return merged(dict(await self._ask_all("metrics")))
 
     async def answer(self, ticket: Ticket) -> AsyncGenerator[Part, None]:
-        if not self._room:
-            raise queue_is_full()
-        self._room -= 1
-        try:
-            routed, sent = Routed(await asyncio.to_thread(prefix_of, ticket, self._secret), ticket), Sent()
+        tenant = ticket.caller.tenant
+        with Claim(self._places, tenant) as place:
+            place.request(1)
+            is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
+            prefix = await self._lanes.run(tenant, partial(prefix_of, ticket, self._secret), is_large)
+            routed, sent = Routed(prefix, ticket), Sent()
             # Once more and no more, in case this very call is what kills them.
             for is_last in (False, True):
                 parts = self._handle.options(stream=True).answer.remote(routed)
@@ -76,8 +83,6 @@ class RemoteHost:
                     raise as_api_error(getattr(error, "cause", error)) from None
                 finally:
                     parts.cancel()
-        finally:
-            self._room += 1
 
     async def _first_of(self, parts: Any) -> Any:
         """Ray would wait for a replica without end."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from forerun.api.errors import ApiError, queue_is_full
+from forerun.api.errors import ApiError
 from forerun.engine.loop import Loop
 from forerun.engine.request import Request
 from forerun.server.metrics import Metrics
@@ -27,6 +27,12 @@ class Job:
     requests: Sequence[Request]
     streamed: bool
     news: asyncio.Event = field(default_factory=asyncio.Event)
+    error: ApiError | None = None  # why the server has ended it
+
+    def fail(self, error: ApiError) -> None:
+        self.error = error
+        self.cancel()
+        self.news.set()
 
     def cancel(self) -> None:
         for request in self.requests:
@@ -36,9 +42,9 @@ class Job:
 class Worker:
     """A slow reader never holds a request up: its tokens wait for it, and there are at most a context of them."""
 
-    def __init__(self, loop: Loop, metrics: Metrics, most_requests: int, study: Study | None = None) -> None:
+    def __init__(self, loop: Loop, metrics: Metrics, study: Study | None = None) -> None:
         self._study = study
-        self._loop, self._metrics, self._most_requests = loop, metrics, most_requests
+        self._loop, self._metrics = loop, metrics
         self._jobs: dict[Request, Job] = {}  # until each request has ended
         self._changed = threading.Condition()
         self._stopping = False
@@ -58,19 +64,13 @@ class Worker:
             self._changed.notify()
         self._thread.join()
 
-    def check_room(self, requests: int = 1) -> None:
+    def check_running(self) -> None:
         if self._stopping:
             raise _stopped()
-        if requests > self._most_requests:
-            raise ApiError(
-                f"this asks for {requests} choices, and the queue holds {self._most_requests}: ask for fewer"
-            )
-        if len(self._jobs) + requests > self._most_requests:
-            raise queue_is_full()
 
     def submit(self, job: Job) -> None:
         with self._changed:
-            self.check_room(len(job.requests))
+            self.check_running()
             for request in job.requests:
                 self._jobs[request] = job
                 self._loop.add(request)

@@ -1,0 +1,33 @@
+"""Threads for the work that would stall the event loop: parsing, tokenizing and encoding."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LIGHT_THREADS = 4
+
+
+class Lanes:
+    """Light work never waits for heavy work, and in each lane the tenants take turns."""
+
+    def __init__(self) -> None:
+        self._light = _Lane(_LIGHT_THREADS)
+        self._heavy = _Lane(1)  # more would only take the GIL from the engine, and multiply the memory in use
+
+    async def run(self, tenant: str, work: Callable[[], T], heavy: bool) -> T:
+        return await (self._heavy if heavy else self._light).run(tenant, work)
+
+
+class _Lane:
+    def __init__(self, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, "forerun-lane")
+        # A tenant's backlog waits here, and not in the executor's queue ahead of the others.
+        self._gates = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(threads))
+
+    async def run(self, tenant: str, work: Callable[[], T]) -> T:
+        async with self._gates[tenant]:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, work)
