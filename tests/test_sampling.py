@@ -1,6 +1,8 @@
 """The sampler and the verifiers give the laws that they should."""
 
 import collections
+import dataclasses
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -163,3 +165,38 @@ def test_the_top_tokens_of_a_large_vocabulary_with_ties_and_bans(count, instruct
         values = np.where(rng.random(5003) < banned, -np.inf, rng.standard_normal(5003).round(1)).astype(np.float32)
         expected = np.argsort(-values, kind="stable")[: min(count, np.isfinite(values).sum())]
         assert _core.top_k(values, count) == expected.tolist()
+
+
+tokens_of_eight = st.lists(st.integers(0, 7), max_size=6)
+
+
+@given(tokens_of_eight, st.lists(st.tuples(tokens_of_eight, tokens_of_eight), max_size=4), st.floats(-2, 2))
+def test_penalties_have_the_bits_of_a_count_over_the_whole_vocabulary(prompt, steps, frequency):
+    prompt, logits = [0, *prompt], np.random.default_rng(0).standard_normal(8).astype(np.float32)
+    tokens = list(prompt)
+    options = Sampling(repetition_penalty=1.3, frequency_penalty=frequency, presence_penalty=0.7)
+    sampler = Sampler(options, tokens, 8, ())
+    for accepted, branch in steps:
+        tokens += accepted
+        counts = np.bincount(np.array(tokens[len(prompt) :] + branch, int), minlength=8)
+        expected = np.where(
+            np.isin(range(8), tokens + branch), np.where(logits > 0, logits / 1.3, logits * 1.3), logits
+        )
+        expected -= np.where(counts > 0, counts * frequency + 0.7, 0).astype(np.float32)
+        assert sampler.shape(logits, tuple(branch)).tolist() == expected.tolist()
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.integers(-1, 8) | st.floats() | st.floats(0, 1) | st.text()
+scalars |= st.sampled_from([10**400, -(10**400), "\ud800", b"a", 1j])
+anything = scalars | st.lists(scalars, max_size=2) | st.dictionaries(scalars, scalars, max_size=2)
+OPTION_NAMES = [field.name for field in dataclasses.fields(Sampling)]
+
+
+@given(st.dictionaries(st.sampled_from(OPTION_NAMES), anything, max_size=2))
+def test_any_options_give_a_token_or_our_error(options):
+    with suppress(ForerunError):
+        sampling = Sampling(**options)
+        assert dataclasses.replace(sampling) == sampling
+        size = 9
+        if max(sampling.logit_bias, default=0) < size:  # a request checks the ids against its model
+            assert 0 <= Sampler(sampling, [1], size, [0]).draw(np.arange(size, dtype=np.float32), (2,)) < size
