@@ -83,6 +83,16 @@ def test_a_rejected_guess_with_bad_logits_does_no_harm(target):
     assert (result(output), output.stats.drafted > 0) == (result(expected), True)
 
 
+def test_nor_does_one_whose_keys_and_values_are_bad_on_pytorch(target):
+    sampling = Sampling(seed=1, max_tokens=12)
+    expected = Engine(target, "off").generate(PROMPT, sampling).token_ids
+    engine = Engine(target, chain_of(Scripted([*PROMPT, *expected], ALWAYS)), backend="torch", threads=1)
+    with torch.inference_mode():
+        embeddings = loop_of(engine).backend._network.get_input_embeddings().weight
+        embeddings[sorted(set(range(END)) - {*PROMPT, *expected})] = torch.nan
+    assert [engine.generate(PROMPT, sampling).token_ids for _ in range(2)] == [expected] * 2
+
+
 @pytest.mark.parametrize("verifier", [Block(), Traversal()])
 def test_a_rule_that_looks_ahead_may_reject_a_node_with_bad_logits(verifier):
     tree, draft_probs = DraftTree(0), np.array([0.01, 0.99])
@@ -135,6 +145,6 @@ def test_a_ban_does_not_hide_a_nan_on_the_device(target, device):  # noqa: F811
     stream = engine.stream(PROMPT, Sampling(temperature=0, min_tokens=50))
     next(stream)
     with torch.inference_mode():
-        loop_of(engine).backend.network.get_output_embeddings().weight[END] = torch.nan
+        loop_of(engine).backend._network.get_output_embeddings().weight[END] = torch.nan
     with pytest.raises(ForerunError, match=BOTH_CAUSES):
         next(stream)

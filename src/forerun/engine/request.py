@@ -141,6 +141,10 @@ class Request:
         """
         if self.error:
             return
+        if len(tree) > 1 and logits.size and not is_finite(logits[0]):
+            # PyTorch masks attention by a weight of 0, so a guess's NaN reaches the root. A plain pass will tell.
+            self.speculates = False
+            return
         tokens: list[int] = []
         failure = None
         try:
