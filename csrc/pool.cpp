@@ -1,6 +1,6 @@
 #include "pool.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <chrono>
 
@@ -32,9 +32,18 @@ bool spin_until(const Condition& holds, Clock::duration patience) {
   return false;
 }
 
+// How many forks lie between the first process and this one. Unlike getpid, it costs no system call to read.
+unsigned forks = 0;
+
+unsigned count_forks() {
+  static const int status = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  require(status == 0, "cannot watch for forks");
+  return forks;
+}
+
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads), owner_(getpid()), workers_(new std::vector<std::thread>) {
+Pool::Pool(int threads) : threads_(threads), forks_(count_forks()), workers_(new std::vector<std::thread>) {
   require(threads >= 1 && threads <= 1024, "threads must be between 1 and 1024");
   shares_.reset(new Share[threads]);
   try {
@@ -45,9 +54,11 @@ Pool::Pool(int threads) : threads_(threads), owner_(getpid()), workers_(new std:
   }
 }
 
+// A forked child has the workers' handles and counters, but not the threads.
+bool Pool::has_workers() const { return forks == forks_; }
+
 Pool::~Pool() {
-  // A forked child has the workers' handles but not the threads.
-  if (getpid() == owner_)
+  if (has_workers())
     stop();
   else
     (void)workers_.release();
@@ -61,7 +72,7 @@ void Pool::stop() {
 }
 
 void Pool::run(int count, Call call, const void* closure) {
-  if (count <= 1 || threads_ == 1) {
+  if (count <= 1 || threads_ == 1 || !has_workers()) {
     for (int index = 0; index < count; ++index) call(closure, index, 0);
     return;
   }

@@ -1,8 +1,6 @@
 // A thread pool for many short jobs in a row.
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -41,9 +39,10 @@ class Pool {
   void work(int thread);
   void serve(int thread);
   void stop();
+  bool has_workers() const;
 
   const int threads_;
-  const pid_t owner_;
+  const unsigned forks_;  // as counted when the workers started
   std::unique_ptr<Share[]> shares_;
   std::unique_ptr<std::vector<std::thread>> workers_;
   alignas(128) std::atomic<uint32_t> job_{0};  // odd while a job is open
