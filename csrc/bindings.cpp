@@ -135,7 +135,7 @@ void bind_storage(nb::module_& module) {
       .def(
           "pack",
           [](Matrix& matrix, int first, const Vector<const uint8_t>& rows, Format stored) {
-            matrix.pack(first, span_of(rows), stored);
+            return matrix.pack(first, span_of(rows), stored);
           },
           Unlocked())
       .def("unpack", [](const Matrix& matrix, int channel) {
@@ -150,6 +150,7 @@ void bind_storage(nb::module_& module) {
       .def("coarse_page_bytes", &KvShape::coarse_page_bytes);
   nb::class_<KvStore>(module, "KvStore")
       .def(nb::init<KvShape, int>())
+      .def("set_scales", &KvStore::set_scales)
       .def("compact", &KvStore::compact)
       .def("copy_page", &KvStore::copy_page)
       .def("coarsen", &KvStore::coarsen, Unlocked());

@@ -8,6 +8,18 @@ namespace forerun {
 static inline uint32_t float_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 static inline float bits_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
+constexpr float kLargestF16 = 65504;
+
+// Compared as integers, a NaN wins.
+static inline float largest_magnitude(const float* values, int count) {
+  int32_t largest = 0;
+  for (int i = 0; i < count; ++i) {
+    const int32_t magnitude = int32_t(float_bits(values[i]) & 0x7fffffff);
+    largest = magnitude > largest ? magnitude : largest;
+  }
+  return bits_float(largest);
+}
+
 static inline float from_bf16(uint16_t bits) { return bits_float(uint32_t{bits} << 16); }
 
 static inline uint16_t to_bf16(float value) {

@@ -1,6 +1,7 @@
 #include "kv_store.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "half.h"
 #include "require.h"
@@ -26,7 +27,13 @@ KvStore::KvStore(const KvShape& shape, int pages)
     : shape_(shape),
       pages_(checked_size(pages, "the cache has too few or too many pages")),
       page_bytes_(shape.page_bytes()),
-      arena_(total_bytes(page_bytes_, pages)) {}
+      arena_(total_bytes(page_bytes_, pages)),
+      scales_(shape.layers) {}
+
+void KvStore::set_scales(int layer, float keys, float values) {
+  require(layer >= 0 && layer < shape_.layers, "the layer is outside the cache");
+  scales_[layer] = {keys, values};
+}
 
 void KvStore::check_table(const std::vector<int32_t>& table, size_t slots) const {
   require(slots <= kLargestSize && slots <= table.size() * kPageSlots, "the page table is too short");
@@ -46,11 +53,18 @@ void KvStore::write_block(Element* page, int slot, int block, const Element* key
 
 void KvStore::write(const Kernels& kernels, const int32_t* table, int slot, int layer, int head, const float* key,
                     const float* value) {
+  const KvScales scales = scales_[layer];
+  const float limit = shape_.format == Format::f16 ? kLargestF16 : std::numeric_limits<float>::max();
   for (int block = 0; block < shape_.blocks(); ++block) {
     float both[2 * kBlock] = {};
     const int count = std::min(kBlock, shape_.head_dim - block * kBlock);
-    std::copy_n(key + block * kBlock, count, both);
-    std::copy_n(value + block * kBlock, count, both + kBlock);
+    for (int i = 0; i < count; ++i) both[i] = key[block * kBlock + i] * scales.keys;
+    for (int i = 0; i < count; ++i) both[kBlock + i] = value[block * kBlock + i] * scales.values;
+    if (!(largest_magnitude(both, 2 * kBlock) <= limit)) {
+      // Only the key is marked. A mask replaces a hidden slot's score, but multiplies its value by zero.
+      std::fill_n(both, kBlock, std::numeric_limits<float>::quiet_NaN());
+      std::fill_n(both + kBlock, kBlock, 0.f);
+    }
     if (shape_.format == Format::f32) {
       write_block(page_of<float>(table, slot, layer, head), slot, block, both, both + kBlock);
     } else {

@@ -21,6 +21,11 @@ struct KvShape {
   size_t coarse_page_bytes() const { return page_blocks() * sizeof(CoarseBlock); }
 };
 
+// A layer's keys and values are stored times these, to bring them into float16's range. Powers of two lose no bits.
+struct KvScales {
+  float keys = 1, values = 1;
+};
+
 class KvStore {
  public:
   KvStore(const KvShape& shape, int pages);
@@ -31,6 +36,10 @@ class KvStore {
     return arena_.data() + (size_t(layer) * shape_.heads + head) * shape_.head_bytes();
   }
 
+  const KvScales& scales(int layer) const { return scales_[layer]; }
+  // Call it before anything is written to the layer.
+  void set_scales(int layer, float keys, float values);
+
   bool has_coarse_pages() const { return bool(coarse_); }
   CoarseBlock* coarse_head(int layer, int head) const {
     return (CoarseBlock*)coarse_->data() + (size_t(layer) * shape_.heads + head) * 2 * shape_.blocks();
@@ -38,6 +47,7 @@ class KvStore {
 
   // Throws unless the table names real pages, and enough of them for this many slots.
   void check_table(const std::vector<int32_t>& table, size_t slots) const;
+  // A key or value that the format cannot hold makes NaN of every query that sees its slot, and of no other.
   void write(const Kernels& kernels, const int32_t* table, int slot, int layer, int head, const float* key,
              const float* value);
   // Moves `sources`, which must rise, to the slots from `first` on.
@@ -58,6 +68,7 @@ class KvStore {
   const int pages_;
   const size_t page_bytes_;
   Arena arena_;
+  std::vector<KvScales> scales_;
   std::unique_ptr<Arena> coarse_;
 };
 

@@ -134,7 +134,7 @@ Matrix::Matrix(std::shared_ptr<Arena> arena, size_t offset, Format format, int c
   plane_stride_ = flat_ ? slice_bytes(format) : stride;
 }
 
-void Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stored) {
+float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stored) {
   require(is_quantised(stored) ? stored == format_ && inputs_ % kBlock == 0 : format_ <= Format::q4,
           "the rows cannot be converted to this format");
   const size_t element = element_bytes(stored);
@@ -142,6 +142,7 @@ void Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format store
                count = rows.size() / row_bytes;
   require(rows.size() % row_bytes == 0, "the data is not whole rows");
   require(first_channel >= 0 && first_channel + count <= size_t(channels_), "the rows do not fit the matrix");
+  float largest = 0;
   // Block by block, so that the scattered writes stay in the first-level cache.
   for (size_t first = 0; first < count; first += kPanel) {
     for (int block = 0; block < blocks(); ++block) {
@@ -160,12 +161,14 @@ void Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format store
         if (stored != format_) {
           float values[kBlock];
           decode(stored, strip, values);
+          largest = std::max(largest, largest_magnitude(values, kBlock));
           encode(format_, values, strip);
         }
         move_strip<true>(first_channel + int(row), block, strip);
       }
     }
   }
+  return largest;
 }
 
 void Matrix::unpack(int channel, float* out) const {

@@ -17,8 +17,9 @@ class Matrix {
   static size_t bytes_for(Format format, int channels, int inputs);
 
   // Converts whole rows of a checkpoint's tensor into the channels from `first_channel` on. Quantised rows are
-  // GGUF's blocks, and must be in the matrix's own format.
-  void pack(int first_channel, std::span<const uint8_t> rows, Format stored);
+  // GGUF's blocks, and must be in the matrix's own format. Returns the largest magnitude among the weights that
+  // changed format, or 0 if none did.
+  float pack(int first_channel, std::span<const uint8_t> rows, Format stored);
   // Writes the channel's weights, padded with zeros to whole blocks.
   void unpack(int channel, float* out) const;
 

@@ -9,12 +9,6 @@
 namespace forerun {
 namespace {
 
-float largest_magnitude(const float* values) {
-  int32_t largest = 0;
-  for (int i = 0; i < kBlock; ++i) largest = std::max(largest, int32_t(float_bits(values[i]) & 0x7fffffff));
-  return bits_float(largest);
-}
-
 // A NaN becomes `lowest`, so the result always converts to an integer.
 void round_all(const float* values, float scale, float lowest, float highest, float* levels) {
   const float inverse = scale != 0 ? 1 / scale : 0;
@@ -34,7 +28,7 @@ float dot(const float* a, const float* b) {
 }  // namespace
 
 uint16_t quantise_q8(const float* values, int8_t* bytes) {
-  const uint16_t scale = to_f16(largest_magnitude(values) / 127);
+  const uint16_t scale = to_f16(largest_magnitude(values, kBlock) / 127);
   float levels[kBlock];
   round_all(values, from_f16(scale), -127, 127, levels);
   for (int i = 0; i < kBlock; ++i) bytes[i] = int8_t(levels[i]);
@@ -43,7 +37,7 @@ uint16_t quantise_q8(const float* values, int8_t* bytes) {
 
 // Tries several levels for the largest weight, refits the scale to each rounding, and keeps the least squared error.
 uint16_t quantise_q4(const float* values, int8_t* bytes) {
-  const float largest = largest_magnitude(values);
+  const float largest = largest_magnitude(values, kBlock);
   const float peak = std::find(values, values + kBlock, largest) != values + kBlock ? largest : -largest;
   float levels[kBlock], best_scale = peak / -8, best_fit = 0;
   for (float level : {-8.f, -7.f, -7.3f, -7.6f, -8.3f, -8.6f, -9.f}) {

@@ -57,6 +57,7 @@ void attend(Pass& pass, const Buffer& qkv, int layer, int heads, const Scoring& 
   const KvShape& shape = pass.store.shape();
   const std::vector<Row>& rows = pass.batch.rows;
   const int group = heads / shape.heads, dim = shape.head_dim;
+  const KvScales scales = pass.store.scales(layer);
 
   // New keys and values go through the cache too, so that a row sees them as every later pass will.
   pass.pool.run(shape.heads, [&](int head, int) {
@@ -81,9 +82,12 @@ void attend(Pass& pass, const Buffer& qkv, int layer, int heads, const Scoring& 
     }
     const Row& first = rows[run.first / group];
     pass.kernels.attend({shape.format, pass.store.head(layer, head), pass.store.page_bytes(), first.pages, dim,
-                         scoring.scale, scoring.cap, scoring.window, queries, run.count, scratch + room * thread,
-                         first.coarse_pages ? pass.store.coarse_head(layer, head) : nullptr, shape.page_blocks(),
-                         first.coarse_pages});
+                         scoring.scale / scales.keys, scoring.cap, scoring.window, queries, run.count,
+                         scratch + room * thread, first.coarse_pages ? pass.store.coarse_head(layer, head) : nullptr,
+                         shape.page_blocks(), first.coarse_pages});
+    if (scales.values == 1) return;
+    for (int i = 0; i < run.count; ++i)
+      for (int at = 0; at < dim; ++at) queries[i].out[at] /= scales.values;
   });
 }
 

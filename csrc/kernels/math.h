@@ -129,8 +129,6 @@ static void take_logarithms(float* values, int count) {
     store_some(values + at, count - at, logarithm(larger(splat(0x1p-126f), load_some(values + at, count - at, 1.f))));
 }
 
-// Saturates, since one infinite key would turn every later row into NaN.
 static void narrow(const float* values, int count, uint16_t* halves) {
-  for (int at = 0; at < count; at += kLanes)
-    store_halves(halves + at, smaller(splat(65504.f), larger(splat(-65504.f), load<Floats>(values + at))));
+  for (int at = 0; at < count; at += kLanes) store_halves(halves + at, load<Floats>(values + at));
 }

@@ -28,13 +28,8 @@ _SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
     "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
 )
 _ADAPTER_FILES = (ADAPTER, "adapter_model.safetensors")
 
@@ -64,14 +59,25 @@ def model_identity(model: Model) -> str:
     if model.repository is None:
         return files_identity(model.checkpoint.paths)  # a GGUF file holds everything
     weights = files_identity(map(model.repository.fetch, shard_names(model.repository)))
-    settings = _named_digests(model.repository, _SETTINGS_FILES)
-    adapter = _named_digests(model.adapter, _ADAPTER_FILES + _SETTINGS_FILES) if model.adapter else {}
+    settings = _named_digests(model.repository, _settings_files(model.repository))
+    adapter = _named_digests(model.adapter, [*_ADAPTER_FILES, *_settings_files(model.adapter)]) if model.adapter else {}
     return _sha256(json.dumps([weights, settings, adapter], sort_keys=True).encode())
 
 
 def files_identity(paths: Iterable[Path]) -> str:
     """A digest of the files' contents, in order. Their names and times do not count."""
     return _sha256(" ".join(map(_file_digest, paths)).encode())
+
+
+def _settings_files(repository: Repository) -> list[str]:
+    """Two older files count only where nothing replaces them. Elsewhere they are never read, nor downloaded."""
+    names = list(_SETTINGS_FILES)
+    config = read_json_object(repository.fetch("tokenizer_config.json", missing_ok=True), missing_ok=True)
+    if "added_tokens_decoder" not in config:
+        names.append("added_tokens.json")
+    if not (config.get("chat_template") or repository.has("chat_template.jinja")):
+        names.append("chat_template.json")
+    return names
 
 
 def _named_digests(repository: Repository, names: Iterable[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from forerun import _core
 from forerun.backends.base import Cache, CostHint, Rows
 from forerun.backends.native import decoder
+from forerun.backends.native.kv_scales import set_kv_scales
 from forerun.backends.native.sketch import Sketch, View
 from forerun.backends.native.weights import load_matrices
 from forerun.backends.pages import PagedCaches
@@ -54,6 +55,8 @@ class NativeBackend(PagedCaches):
             self.store = _core.KvStore(shape, pages)
         except MemoryError:
             raise ForerunError(f"the system refused memory for the cache of {model.name}: lower memory") from None
+        if self.weights != "f32":  # which has a float32 cache
+            set_kv_scales(self.store, config, checkpoint, stacks)
         self.program, self.arena, self.embedding_table, self.head_table = self.load(weights)
 
     def load(self, weights: str) -> tuple[_core.Program, _core.Arena, _core.Matrix, _core.Matrix]:

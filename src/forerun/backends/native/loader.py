@@ -8,6 +8,7 @@ from forerun.backends.base import CostHint
 from forerun.backends.native import decoder, trained
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.embeddings import NativeEmbeddings
+from forerun.backends.native.weights import Stack
 from forerun.backends.trained import TrainedPlan, weights_in_a_step
 from forerun.errors import ForerunError
 from forerun.machine import format_size, free_memory
@@ -31,7 +32,8 @@ class NativeLoader:
     @cached_property
     def packed(self) -> str:
         # On the config's word first, so that a model can be refused before it is downloaded.
-        self._check_fits((self._model.declared_format or "auto") if self._weights == "auto" else self._weights)
+        declared = (self._model.declared_format or "auto") if self._weights == "auto" else self._weights
+        self._check_fits(declared, self.weight_bytes(declared))
         return self._stored if self._weights == "auto" else self._weights
 
     @property
@@ -49,10 +51,10 @@ class NativeLoader:
         )
 
     def spare_memory(self) -> int:
-        return free_memory() - self.weight_bytes(self.packed)
+        return free_memory() - self._checkpoint_bytes(self.packed)
 
     def start(self, pages: int, idle_pages: int) -> NativeBackend:
-        self._check_fits(self.packed)
+        self._check_fits(self.packed, self._checkpoint_bytes(self.packed))
         self.backend = NativeBackend(
             self._model, self._weights, self._pool, self.cache_shape(), self.cost_hint, pages, idle_pages
         )
@@ -79,9 +81,7 @@ class NativeLoader:
     @cached_property
     def _stored(self) -> str:
         """The format of most of the layers' weights."""
-        return (
-            decoder.find_stacks(self._config, self._model.checkpoint)["0.gate_up"].parts("auto")[0].format("auto").name
-        )
+        return self._stacks["0.gate_up"].parts("auto")[0].format("auto").name
 
     def cache_shape(self) -> _core.KvShape:
         precision, config = _core.Format.f32 if self.packed == "f32" else _core.Format.f16, self._config
@@ -92,17 +92,27 @@ class NativeLoader:
             return self._stored_bytes
         return self._weight_count * _core.Matrix.bytes_for(_core.Format[packed], 2**15, 2**15) // 2**30
 
-    def _check_fits(self, packed: str) -> None:
-        if (size := self.weight_bytes(packed)) > (free := free_memory()):
+    def _check_fits(self, packed: str, size: int) -> None:
+        if size > (free := free_memory()):
             advice = "free some memory or choose a smaller model" if packed == "q4" else "try weights q8 or q4"
             raise ForerunError(
-                f"{self._model.name} needs {format_size(size)} of memory and {format_size(free)} is free: {advice}"
+                f"{self._model.name} needs {format_size(size)} of memory and {format_size(free)} is free: {advice} "
+                "(if more can be freed or swapped, set FORERUN_FREE_MEMORY to that size)"
             )
 
     @cached_property
     def _stored_bytes(self) -> int:
-        stacks = decoder.find_stacks(self._config, self._model.checkpoint).values()
-        return sum(stack.packed_bytes("auto") for stack in stacks)
+        return sum(stack.packed_bytes("auto") for stack in self._stacks.values())
+
+    def _checkpoint_bytes(self, packed: str) -> int:
+        """Unlike the config's estimate, this counts a head that the config does not tell of."""
+        if self._weights == "auto":
+            return self._stored_bytes
+        return sum(stack.packed_bytes(packed) for stack in self._stacks.values())
+
+    @cached_property
+    def _stacks(self) -> dict[str, Stack]:
+        return decoder.find_stacks(self._config, self._model.checkpoint)
 
     @cached_property
     def _weight_count(self) -> int:

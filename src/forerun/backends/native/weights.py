@@ -2,11 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 
 import numpy as np
 
@@ -20,6 +19,11 @@ QUANTISED = ("q8", "q4")
 # The types that run as they are stored.
 _KEPT = {name: name for name in FLOAT_BYTES}
 _KEPT |= {"q8_0": "q8", "q4_0": "q4", "q5_0": "q5", "q4_k": "q4k", "q5_k": "q5k", "q6_k": "q6k"}
+
+# What a format holds, where float16 sets the limit: as the weights' own type, or as that of a block's scale.
+_LARGEST_WEIGHTS = {"f16": 65504, "q8": 127 * 65504, "q4": 4 * 65504}  # q4 may fit a scale of over an eighth
+# A tensor with no weight above this would lose most of its bits in those formats.
+_SMALLEST_NORMAL_F16 = 2.0**-14
 
 # Small enough that a piece is still in the processor's cache when it is packed.
 _PIECE_BYTES = 2**20
@@ -63,48 +67,88 @@ def reads_streams_faster() -> bool:
 def load_matrices(
     arena: _core.Arena, checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str, threads: int
 ) -> dict[str, list[_core.Matrix]]:
-    matrices: dict[str, list[_core.Matrix]] = {name: [] for name in stacks}
-    jobs, offset, flat = [], 0, not reads_streams_faster()
-    for name, stack in stacks.items():
-        for part in stack.parts(weights):
-            matrices[name].append(_core.Matrix(arena, offset, part.format(weights), *part.shape, flat))
-            offset, channel = offset + part.packed_bytes(weights), 0
-            for tensor in part.tensors:
-                jobs.append(partial(_pack, tensor, matrices[name][-1], part.format(weights), channel))
-                channel += tensor.shape[0]
-    if weights not in QUANTISED or checkpoint.is_passing:
+    """Packs the stacks into the arena. One whose weights the format cannot hold keeps its stored type."""
+    matrices, jobs = _lay_out(arena, stacks, weights)
+    size = format_size(sum(stack.packed_bytes(weights) for stack in stacks.values()))
+    misfits = np.zeros(len(jobs), np.uint8)  # a flag for each job
+    if weights in QUANTISED and not checkpoint.is_passing:
+        layout = not reads_streams_faster(), [(name, stack.shape) for name, stack in stacks.items()], _sources(stacks)
+        cache = WeightCache(checkpoint.paths, weights, layout)
+        if not cache.load(misfits, arena.bytes()):
+            log.info("Quantising %s to %s, once (%s in %s)", checkpoint.name, weights, size, cache.folder)
+            misfits[:] = _run(jobs, threads)
+            cache.store(misfits, arena.bytes())
+    else:
         types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
         if weights == "auto" and (others := ", ".join(sorted(types - _KEPT.keys())).upper()):
-            log.warning(
-                "%s is widened to f32, so the weights take %s: weights q8 would take less", others, format_size(offset)
-            )
+            log.warning("%s is widened to f32, so the weights take %s: weights q8 would take less", others, size)
+        misfits[:] = _run(jobs, threads)
+    if kept := {job.stack: stacks[job.stack] for job in compress(jobs, misfits)}:
+        log.info("%d matrices of %s are out of %s's range, and keep their type", len(kept), checkpoint.name, weights)
+        extra = _core.Arena(sum(stack.packed_bytes("auto") for stack in kept.values()))
+        kept_matrices, jobs = _lay_out(extra, kept, "auto")
         _run(jobs, threads)
-        return matrices
-    layout = flat, [(name, stack.shape) for name, stack in stacks.items()]
-    cache = WeightCache(checkpoint.paths, weights, layout)
-    if not cache.load(arena.bytes()):
-        log.info("Quantising %s to %s, once (%s in %s)", checkpoint.name, weights, format_size(offset), cache.folder)
-        _run(jobs, threads)
-        cache.store(arena.bytes())
+        matrices |= kept_matrices
     return matrices
 
 
-def _pack(tensor: Tensor, matrix: _core.Matrix, packed: _core.Format, channel: int) -> None:
-    unit = math.lcm(_core.PANEL, tensor.paired_rows or 1)
-    step = max(1, _PIECE_BYTES // tensor.row_bytes // unit) * unit
-    as_stored = _KEPT.get(tensor.dtype) == packed.name or tensor.dtype in FLOAT_BYTES
-    for first in range(0, tensor.shape[0], step):
-        count = min(step, tensor.shape[0] - first)
-        if as_stored:
-            matrix.pack(channel + first, tensor.read_rows(first, count), _core.Format[_KEPT[tensor.dtype]])
-        else:
-            matrix.pack(channel + first, tensor.read_floats(first, count).reshape(-1).view(np.uint8), _core.Format.f32)
+@dataclass(frozen=True)
+class _PackingJob:
+    """Packs one tensor into the channels of a matrix, from `channel` on."""
+
+    stack: str
+    tensor: Tensor
+    matrix: _core.Matrix
+    format: _core.Format
+    channel: int
+
+    def run(self) -> bool:
+        """Returns whether the tensor is out of the format's range."""
+        tensor = self.tensor
+        unit = math.lcm(_core.PANEL, tensor.paired_rows or 1)
+        step = max(1, _PIECE_BYTES // tensor.row_bytes // unit) * unit
+        as_stored = _KEPT.get(tensor.dtype) == self.format.name or tensor.dtype in FLOAT_BYTES
+        largest = 0.0
+        for first in range(0, tensor.shape[0], step):
+            count = min(step, tensor.shape[0] - first)
+            if as_stored:
+                rows = tensor.read_rows(first, count)
+                stored = _core.Format[_KEPT[tensor.dtype]]
+            else:
+                rows = tensor.read_floats(first, count).reshape(-1).view(np.uint8)
+                stored = _core.Format.f32
+            largest = max(largest, self.matrix.pack(self.channel + first, rows, stored))
+        limit = _LARGEST_WEIGHTS.get(self.format.name)
+        return limit is not None and (largest > limit or 0 < largest < _SMALLEST_NORMAL_F16)
 
 
-def _run(jobs: Sequence[Callable[[], None]], threads: int) -> None:
+def _lay_out(
+    arena: _core.Arena, stacks: Mapping[str, Stack], weights: str
+) -> tuple[dict[str, list[_core.Matrix]], list[_PackingJob]]:
+    matrices: dict[str, list[_core.Matrix]] = {name: [] for name in stacks}
+    jobs = []
+    flat = not reads_streams_faster()
+    offset = 0
+    for name, stack in stacks.items():
+        for part in stack.parts(weights):
+            matrix = _core.Matrix(arena, offset, part.format(weights), *part.shape, flat)
+            matrices[name].append(matrix)
+            offset += part.packed_bytes(weights)
+            channel = 0
+            for tensor in part.tensors:
+                jobs.append(_PackingJob(name, tensor, matrix, part.format(weights), channel))
+                channel += tensor.shape[0]
+    return matrices, jobs
+
+
+def _sources(stacks: Mapping[str, Stack]) -> list[tuple[int, int]]:
+    """Where each tensor is read from, and how. The config has a say in that, and is no part of the weights' files."""
+    return [(tensor.offset, tensor.paired_rows) for stack in stacks.values() for tensor in stack.tensors]
+
+
+def _run(jobs: Sequence[_PackingJob], threads: int) -> list[bool]:
     executor = ThreadPoolExecutor(threads)
     try:
-        for job in [executor.submit(job) for job in jobs]:
-            job.result()
+        return list(executor.map(_PackingJob.run, jobs))
     finally:
         executor.shutdown(cancel_futures=True)
