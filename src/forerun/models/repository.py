@@ -2,14 +2,20 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from pathlib import Path
 
-from forerun.errors import ForerunError, first_line
+from forerun.errors import ForerunError
+from forerun.files import read_json_object
+from forerun.models.damage import check_not_pointer, check_not_zeroed
+from forerun.models.hub import HubRepository, Snapshot, split_parts
+from forerun.models.tensors import tensors_in
 
 ADAPTER = "adapter_config.json"
-_LISTING_SECONDS = 10
+_MARKERS = ("config.json", ADAPTER)  # a model has one of these
+_TEMPLATE = "chat_template.jinja"
+# In a model's name or its end token, the signs that it was tuned to chat.
+_CHAT_SIGNS = re.compile(r"instruct|chat|-it\b|im_end|eot|end_of_turn|<\|end\|>|<\|return\|>", re.IGNORECASE)
 
 log = logging.getLogger("forerun")
 
@@ -21,95 +27,85 @@ class Repository:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name).strip():
             raise ForerunError(f"a model must be a hub name or a folder, not {name!r:.60}")
         self.name = os.fspath(name)
-        self._on_hub: set[str] = set()
+        self._hub: HubRepository | None = None
+        self._on_hub: frozenset[str] = frozenset()
+        self._checked: set[str] = set()
         self.folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 - pathlib's raises for an unknown user
         if os.path.isfile(self.folder):  # noqa: PTH113 - pathlib's raises for an overlong name
             raise ForerunError(f"{self.name} is a file: give a GGUF file, or the folder that holds config.json")
         if not os.path.isdir(self.folder):  # noqa: PTH112
-            if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
                 raise ForerunError(f"there is no folder {self.name}")
-            self.folder = self._find_snapshot()
+            self._hub = HubRepository(self.name)
+            if self._hub.failure:
+                self._open_offline(self._hub, self._hub.failure)
+            else:
+                self._open_online(self._hub)
 
     def has(self, filename: str) -> bool:
         return filename in self._on_hub or (self.folder / filename).is_file()
 
     @property
     def has_weights_to_download(self) -> bool:
-        return bool(self._on_hub) and not any(self.folder.glob("*.safetensors"))
+        return bool(self._hub and not self._hub.failure) and not any(self.folder.glob("*.safetensors"))
 
     def fetch(self, filename: str, missing_ok: bool = False) -> Path:
+        """Downloads the file if need be. Raises ForerunError if it bears the marks of a broken download."""
         path = self.folder / filename
-        if filename in self._on_hub and not path.exists():
-            from huggingface_hub import hf_hub_download
-
+        if self._hub and filename in self._on_hub and not path.exists():
+            if self._hub.failure:
+                raise ForerunError(f"{filename} of {self.name} is missing from the cache, and {self._hub.failure}")
             if filename.endswith(".safetensors"):
                 log.info("Downloading %s of %s", filename, self.name)
-            with hub_errors(self.name):
-                hf_hub_download(self.name, filename, revision=self.folder.name)
-        if not missing_ok and not path.is_file():
+            self._hub.download(filename, commit=self.folder.name)
+        if not path.is_file():
+            if missing_ok:
+                return path
             raise ForerunError(f"{self.name} has no {filename} in {self.folder}: download or copy the model again")
+        if filename not in self._checked:
+            check_not_pointer(path)
+            if filename.endswith(".safetensors"):
+                check_not_zeroed(tensors_in(path))
+            self._checked.add(filename)
         return path
 
-    def _find_snapshot(self) -> Path:
-        from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+    def _open_online(self, hub: HubRepository) -> None:
+        marker = next((name for name in _MARKERS if name in hub.files), None)
+        if marker is None:
+            files = sorted(file for file in hub.files if file.endswith(".gguf"))
+            advice = f"name a file, as in {self.name}/{files[0]}" if files else "choose another model"
+            raise ForerunError(f"{self.name} has no config.json: {advice}")
+        current = [each for each in hub.snapshots() if each.is_asked_for and each.commit == hub.commit]
+        self.folder = current[0].folder if current and marker in current[0].files else hub.download(marker).parent
+        self._on_hub = hub.files
+        hub.remember_files(self.folder.name)
 
-        with hub_errors(self.name):
-            found = (try_to_load_from_cache(self.name, marker) for marker in ("config.json", ADAPTER))
-            cached = next((Path(path).parent for path in found if isinstance(path, str)), None)
-            try:
-                # Unlike a download, this fails at once when there is no network.
-                info = model_info(self.name, timeout=_LISTING_SECONDS)
-            except Exception:
-                if cached:
-                    return cached
-                raise
-            self._on_hub = {file.rfilename for file in info.siblings or []}
-            if cached and cached.name == info.sha:
-                return cached
-            if (marker := next((name for name in ("config.json", ADAPTER) if name in self._on_hub), None)) is None:
-                files = sorted(file for file in self._on_hub if file.endswith(".gguf"))
-                advice = f"name a file, as in {self.name}/{files[0]}" if files else "choose another model"
-                raise ForerunError(f"{self.name} has no config.json: {advice}")
-            return Path(hf_hub_download(self.name, marker)).parent
-
-
-def list_hub(name: str) -> tuple[list[str], str | None]:
-    """A hub repository's files and revision. Without a network, those that are downloaded, and no revision."""
-    from huggingface_hub import constants, model_info
-
-    with hub_errors(name):
-        try:
-            info = model_info(name, timeout=_LISTING_SECONDS)
-        except Exception:
-            snapshots = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots")
-            if cached := ["/".join(path.relative_to(snapshots).parts[1:]) for path in snapshots.glob("*/**/*.*")]:
-                return cached, None
-            raise
-        return [file.rfilename for file in info.siblings or []], info.sha
-
-
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except ForerunError:
-        raise
-    except errors.GatedRepoError as error:
-        raise ForerunError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN"
-        ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise ForerunError(f"{name} is not downloaded and HF_HUB_OFFLINE is set: unset it once") from error
-    except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+    def _open_offline(self, hub: HubRepository, failure: ForerunError) -> None:
+        snapshots = [snapshot for snapshot in hub.snapshots() if snapshot.files.intersection(_MARKERS)]
+        if not snapshots:
+            raise failure
+        snapshot = max(snapshots, key=_completeness)  # the first, among equals
+        hub.announce(snapshot)
+        self.folder = snapshot.folder
+        listed = hub.remembered_files(snapshot.commit)
+        self._on_hub = listed or frozenset()
+        if listed is None and self._may_have_lost_template(snapshot):
             raise ForerunError(
-                f"{name} is neither a folder nor a model that the Hugging Face hub will serve: "
-                "check the name, and set HF_TOKEN if the model is private"
-            ) from error
-        raise ForerunError(
-            f"cannot download {name} ({first_line(error)}): check the network and disk, or give a local folder"
-        ) from error
+                f"{self.name} looks like a chat model, but the cache has no {_TEMPLATE} for it: "
+                f"start it once with the network, or give the folder {self.folder} to run it without a template"
+            )
+
+    def _may_have_lost_template(self, snapshot: Snapshot) -> bool:
+        if not {"config.json", "tokenizer.json"} <= snapshot.files or snapshot.is_known_to_lack(_TEMPLATE):
+            return False
+        settings = read_json_object(self.folder / "tokenizer_config.json", missing_ok=True)
+        if settings.get("chat_template") or snapshot.files & {_TEMPLATE, "chat_template.json"}:
+            return False
+        return bool(_CHAT_SIGNS.search(f"{self.name.rpartition('/')[2]} {settings.get('eos_token')}"))
+
+
+def _completeness(snapshot: Snapshot) -> tuple[bool, ...]:
+    files = snapshot.files
+    weights = [file for file in files if file.endswith((".safetensors", ".bin", ".pt"))]
+    has_weights = any(files.issuperset(split_parts(file)) for file in weights)
+    return has_weights, "tokenizer.json" in files, "tokenizer_config.json" in files

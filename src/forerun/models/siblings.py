@@ -26,7 +26,7 @@ def small_sibling(name: str) -> str | None:
     """A model on disk gets none: it is not expected to start a download."""
     if os.path.lexists(os.path.expanduser(name)):  # noqa: PTH111
         return None
-    own = name.lower().split("/")[:2][-1]
+    own = name.lower().partition("@")[0].split("/")[:2][-1]
     for pattern, sibling, chat in _SIBLINGS:
         if re.match(pattern, own):
             return sibling + chat * (chat.lower() in own)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.models.bfloat16 import widened
+from forerun.stored import read_header
 from forerun.tree import Floats
 
 FLOAT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
@@ -53,6 +54,19 @@ class Tensor:
             if file.readinto(data.data) != data.size:
                 raise ForerunError(f"{self.path} was cut short while it was being read: try again")
         return data
+
+
+def tensors_in(path: Path) -> dict[str, Tensor]:
+    try:
+        header, start = read_header(path)
+    except ForerunError as error:
+        raise ForerunError(f"{error}: download it again") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        tensors[name] = Tensor(path, start + begin, entry["dtype"].lower(), tuple(entry["shape"]), end - begin)
+    return tensors
 
 
 @dataclass(frozen=True)

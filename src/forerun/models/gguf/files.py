@@ -6,10 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.models.repository import hub_errors, list_hub
+from forerun.models.damage import check_not_pointer
+from forerun.models.hub import HubRepository, split_parts
 
-_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_ON_HUB = re.compile(r"([\w-][\w.-]*/[\w.-]+)(?:/(.+\.gguf)|:([\w.-]+))", re.IGNORECASE)
+_ON_HUB = re.compile(r"([\w-][\w.-]*/[\w.-]+(?:@[\w.-]+)?)(?:/(.+\.gguf)|:([\w.-]+))", re.IGNORECASE)
+# Files that are published beside a model: its drafters, and the statistics that it was quantised with.
+_COMPANION = re.compile(r"(mtp|eagle3|dflash|dspark|imatrix)[-_.]", re.IGNORECASE)
 
 
 def is_gguf(name: object) -> bool:
@@ -28,33 +30,52 @@ def is_gguf(name: object) -> bool:
 def find_files(name: str | os.PathLike[str]) -> list[Path]:
     """Any part of a split set stands for the whole. On the hub a file is OWNER/REPO/FILE.gguf or OWNER/REPO:TYPE."""
     path = os.path.expanduser(name)  # noqa: PTH111
-    hub = _ON_HUB.fullmatch(path) if isinstance(name, str) and not os.path.lexists(path.partition("/")[0]) else None
-    if hub is None:
-        if missing := [part for part in _parts(path) if not os.path.isfile(part)]:  # noqa: PTH113
-            raise ForerunError(f"there is no file {missing[0]}")
-        return list(map(Path, _parts(path)))
-    from huggingface_hub import hf_hub_download
-
-    repository, filename, kind = hub.groups()
-    files, revision = list_hub(repository)
-    parts = _parts(_choose(repository, files, filename, kind))
-    with hub_errors(repository):
-        return [Path(hf_hub_download(repository, part, local_files_only=not revision)) for part in parts]
+    on_hub = _ON_HUB.fullmatch(path) if isinstance(name, str) and not os.path.lexists(path.partition("/")[0]) else None
+    if on_hub:
+        repository, filename, kind = on_hub.groups()
+        return _from_hub(HubRepository(repository), filename, kind)
+    for part in split_parts(path):
+        if not os.path.isfile(part):  # noqa: PTH113
+            raise ForerunError(f"there is no file {part}")
+        check_not_pointer(Path(part))
+    return list(map(Path, split_parts(path)))
 
 
-def _parts(path: str) -> list[str]:
-    if (found := _PART.fullmatch(path)) is None:
-        return [path]
-    return [f"{found[1]}-{number:05}-of-{found[3]}{found[4]}" for number in range(1, max(1, int(found[3])) + 1)]
+def _from_hub(hub: HubRepository, filename: str | None, kind: str | None) -> list[Path]:
+    if not hub.failure:
+        return [hub.download(part) for part in split_parts(_choose(hub.name, hub.files, filename, kind))]
+    snapshots = hub.snapshots()
+    downloaded = {file for snapshot in snapshots for file in snapshot.files}
+    if filename not in downloaded and not (kind and _files_of_kind(downloaded, kind)):
+        raise hub.failure
+    parts = split_parts(_choose(hub.name, downloaded, filename, kind))
+    for snapshot in snapshots:
+        if snapshot.files.issuperset(parts):
+            hub.announce(snapshot)
+            return [snapshot.folder / part for part in parts]
+    raise hub.failure
 
 
 def _choose(repository: str, files: Collection[str], filename: str | None, kind: str | None) -> str:
-    models = sorted({_parts(file)[0] for file in files if file.lower().endswith(".gguf") and "mmproj" not in file})
     if filename in files:
         return str(filename)
-    ending = rf"(.*[-./])?{re.escape(kind or '')}(-00001-of-\d+)?\.gguf"
-    if kind and len(fitting := [file for file in models if re.fullmatch(ending, file, re.IGNORECASE)]) == 1:
-        return fitting[0]
-    raise ForerunError(
-        f"{repository} has no single file for {filename or kind}: it has {', '.join(models) or 'no GGUF'}"
-    )
+    fitting = _files_of_kind(files, kind) if kind else []
+    if len(fitting) != 1:
+        choices = ", ".join(fitting or _models(files)) or "no GGUF"
+        raise ForerunError(f"{repository} has no single file for {filename or kind}: it has {choices}")
+    return fitting[0]
+
+
+def _models(files: Collection[str]) -> list[str]:
+    """The first part of each model. A companion counts only in a repository that holds nothing else."""
+    firsts = sorted({split_parts(file)[0] for file in files if file.lower().endswith(".gguf") and "mmproj" not in file})
+    return [file for file in firsts if not _COMPANION.match(file.rpartition("/")[2])] or firsts
+
+
+def _files_of_kind(files: Collection[str], kind: str) -> list[str]:
+    """An underscore also occurs inside the names of types, so it is tried last as what comes before one."""
+    for separator in ("[-./]", "_"):
+        pattern = re.compile(rf"(.*{separator})?{re.escape(kind)}(-00001-of-\d+)?\.gguf", re.IGNORECASE)
+        if fitting := list(filter(pattern.fullmatch, _models(files))):
+            return fitting
+    return []

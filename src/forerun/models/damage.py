@@ -1,0 +1,116 @@
+"""Finds the marks of a broken download in a model's files: a Git LFS pointer, or a long run of zeros.
+
+Sound files have zeros too, such as padding rows, biases and an untrained LoRA matrix. Those follow the rows of their
+tensors. A download's gap starts and ends anywhere, and swallows whatever lies between.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from forerun.errors import ForerunError
+from forerun.models.tensors import Tensor
+
+_LFS_POINTER = b"version https://git-lfs"
+# Evenly spaced reads in each file. They meet any gap of a hundredth of the file, and take about a millisecond.
+_PROBES = 256
+_PROBE_BYTES = 1024
+_SCAN_BYTES = 2**16
+# This many zeros in a row do not occur by chance, even in a pruned matrix.
+_EDGE_BYTES = 32
+_NORM = re.compile(r"(norm|(^|\.)ln_\w+)\.weight$")
+
+
+def check_not_pointer(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+    if start == _LFS_POINTER:
+        raise ForerunError(f"{path} is a Git LFS pointer, not the file itself: download it again, or run git lfs pull")
+
+
+def check_not_zeroed(tensors: Mapping[str, Tensor]) -> None:
+    """Takes all the tensors of one or more files, and raises ForerunError if a file has a gap."""
+    for path in dict.fromkeys(tensor.path for tensor in tensors.values()):
+        in_file = {name: tensor for name, tensor in tensors.items() if tensor.path == path and tensor.size}
+        with path.open("rb") as file:
+            gap = _TensorFile(file.fileno(), in_file).find_gap() if in_file else None
+        if gap:
+            # On the hub the name is a link. Deleting only that would bring the same bytes back.
+            raise ForerunError(
+                f"{path.name} has only zeros in bytes {gap.start} to {gap.stop}, as after a broken download: "
+                f"delete {path.resolve()} and download it again"
+            )
+
+
+class _TensorFile:
+    def __init__(self, descriptor: int, tensors: Mapping[str, Tensor]) -> None:
+        self._descriptor = descriptor
+        self._tensors = tensors
+        self._start = min(tensor.offset for tensor in tensors.values())
+        self._end = max(tensor.offset + tensor.size for tensor in tensors.values())
+
+    def find_gap(self) -> range | None:
+        last = self._end - _PROBE_BYTES
+        step = max(_PROBE_BYTES, (last - self._start) // _PROBES)
+        checked = self._start
+        for offset in [*range(self._start, last, step), last]:
+            if offset >= checked and self._read(offset, _PROBE_BYTES) == bytes(_PROBE_BYTES):
+                zeros = range(self._first_zero(offset), self._end_of_zeros(offset))
+                if self._is_gap(zeros):
+                    return zeros
+                checked = zeros.stop
+        return None
+
+    def _is_gap(self, zeros: range) -> bool:
+        if len(zeros) == self._end - self._start:
+            return True
+        matrices = [tensor for tensor in self._tensors.values() if len(tensor.shape) > 1]
+        if any(self._tears_a_row(zeros, matrix) for matrix in matrices):
+            return True
+        # A matrix may start its training as zeros, and so may Gemma's norms, but no model keeps both side by side.
+        norms = [tensor for name, tensor in self._tensors.items() if _NORM.search(name)]
+        return any(_covers(zeros, norm) for norm in norms) and any(_covers(zeros, matrix) for matrix in matrices)
+
+    def _tears_a_row(self, zeros: range, matrix: Tensor) -> bool:
+        """Whether the zeros start or end in the middle of a row, in columns that the next row over fills."""
+        row_bytes = matrix.size * matrix.shape[-1] // int(np.prod(matrix.shape))
+        if len(zeros) < 2 * row_bytes:
+            return False  # as in a causal mask or an identity matrix
+        start = zeros.start - matrix.offset
+        if row_bytes <= start < matrix.size and -start % row_bytes >= _EDGE_BYTES:
+            return self._is_dense(zeros.start - row_bytes)
+        stop = zeros.stop - matrix.offset
+        if 0 < stop <= matrix.size - row_bytes and stop % row_bytes >= _EDGE_BYTES:
+            return self._is_dense(zeros.stop - _EDGE_BYTES + row_bytes)
+        return False
+
+    def _is_dense(self, offset: int) -> bool:
+        return bool(np.frombuffer(self._read(offset, _EDGE_BYTES), np.uint32).all())
+
+    def _first_zero(self, offset: int) -> int:
+        while offset > self._start:
+            start = max(self._start, offset - _SCAN_BYTES)
+            if kept := self._read(start, offset - start).rstrip(b"\0"):
+                return start + len(kept)
+            offset = start
+        return self._start
+
+    def _end_of_zeros(self, offset: int) -> int:
+        for start in range(offset, self._end, _SCAN_BYTES):
+            data = self._read(start, min(_SCAN_BYTES, self._end - start))
+            if data != bytes(len(data)):
+                return start + len(data) - len(data.lstrip(b"\0"))
+        return self._end
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._descriptor, size, offset)
+
+
+def _covers(zeros: range, tensor: Tensor) -> bool:
+    return zeros.start <= tensor.offset and tensor.offset + tensor.size <= zeros.stop

@@ -1,0 +1,150 @@
+"""The Hugging Face hub: a repository's files, its snapshots in the hub's cache, and its errors."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.errors import ForerunError, first_line
+from forerun.files import atomic_writer, cache_folder, read_json_object, read_text
+
+_LISTING_SECONDS = 10
+
+log = logging.getLogger("forerun")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A commit's folder in the hub's cache, which holds only the files that someone has downloaded."""
+
+    folder: Path
+    files: frozenset[str]
+    is_asked_for: bool  # the cache has it down as the revision that was named, or as main
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def is_known_to_lack(self, filename: str) -> bool:
+        """The hub's client leaves a mark for each file that it asked for in vain."""
+        return (self.folder.parents[1] / ".no_exist" / self.commit / filename).exists()
+
+
+class HubRepository:
+    """Asks the hub for the files of OWNER/REPO or OWNER/REPO@REVISION. If the hub fails, `failure` says how."""
+
+    def __init__(self, name: str) -> None:
+        from huggingface_hub import model_info
+
+        self.name = name
+        self.repo_id, _, revision = name.partition("@")
+        self.revision = revision or None
+        self.files: frozenset[str] = frozenset()
+        self.commit: str | None = None
+        self.failure: ForerunError | None = None
+        try:
+            with self._errors():
+                # Unlike a download, this fails at once when there is no network.
+                info = model_info(self.repo_id, revision=self.revision, timeout=_LISTING_SECONDS)
+        except ForerunError as error:
+            self.failure = error
+        else:
+            self.files = frozenset(file.rfilename for file in info.siblings or [])
+            self.commit = info.sha
+
+    def download(self, filename: str, commit: str | None = None) -> Path:
+        """Without a commit, the cache also learns which one the revision stands for."""
+        from huggingface_hub import hf_hub_download
+
+        with self._errors():
+            return Path(hf_hub_download(self.repo_id, filename, revision=commit or self.revision))
+
+    def snapshots(self) -> list[Snapshot]:
+        """Those that may stand for the revision: first the one that the cache has down for it, then the newest.
+
+        Another snapshot may stand for main, unless it is down for another branch or tag.
+        """
+        from huggingface_hub import constants
+
+        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.repo_id.split("/")]))
+        try:
+            refs = {name: read_text(root / "refs" / name).strip() for name in _files_in(root / "refs")}
+            folders = sorted((root / "snapshots").iterdir(), key=lambda folder: folder.lstat().st_mtime, reverse=True)
+        except OSError:
+            return []
+        asked = refs.get(self.revision or "main") or self.revision
+        other_branches = {commit for name, commit in refs.items() if not commit.startswith(name)}
+        snapshots = []
+        for folder in folders:
+            is_asked_for = bool(asked and folder.name.startswith(asked))
+            if is_asked_for or (self.revision in (None, "main") and folder.name not in other_branches):
+                snapshots.append(Snapshot(folder, _files_in(folder), is_asked_for))
+        return sorted(snapshots, key=lambda snapshot: not snapshot.is_asked_for)
+
+    def announce(self, snapshot: Snapshot) -> None:
+        if not snapshot.is_asked_for:
+            log.info("The hub does not answer, so %s runs as downloaded at commit %.7s", self.name, snapshot.commit)
+
+    def remember_files(self, commit: str) -> None:
+        """So that a start without a network can tell a file that does not exist from one that is not downloaded."""
+        path = _listing_path(commit)
+        if not path.exists():
+            with suppress(ForerunError), atomic_writer(path, durable=False) as file:
+                file.write(json.dumps({"files": sorted(self.files)}).encode())
+
+    def remembered_files(self, commit: str) -> frozenset[str] | None:
+        """All the files of a commit, if Forerun or the hub's own client has ever listed them."""
+        with suppress(ForerunError, KeyError, TypeError):
+            return frozenset(read_json_object(_listing_path(commit))["files"])
+        with suppress(Exception):  # older clients lack the function, and newer ones raise their own errors
+            from huggingface_hub import get_cached_repo_tree
+
+            return frozenset(file.path for file in get_cached_repo_tree(self.repo_id, revision=commit))
+        return None
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        name = self.name
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ForerunError(
+                f"{name} is gated: accept its terms at https://huggingface.co/{self.repo_id}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            ) from error
+        except errors.OfflineModeIsEnabled as error:
+            raise ForerunError(f"{name} is not downloaded and HF_HUB_OFFLINE is set: unset it once") from error
+        except errors.RevisionNotFoundError as error:
+            raise ForerunError(f"{self.repo_id} has no commit, branch or tag {self.revision}: check it") from error
+        except Exception as error:  # the hub's HTTP client, and so its errors, differ between releases
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+                raise ForerunError(
+                    f"{name} is neither a folder nor a model that the Hugging Face hub will serve: "
+                    "check the name, and set HF_TOKEN if the model is private"
+                ) from error
+            raise ForerunError(
+                f"cannot download {name} ({first_line(error)}): check the network and disk, or give a local folder"
+            ) from error
+
+
+def split_parts(filename: str) -> list[str]:
+    """All the parts of a split set, given any of them. Any other file is its own only part."""
+    found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf|\.safetensors)", filename, re.IGNORECASE)
+    if found is None:
+        return [filename]
+    stem, count, suffix = found.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, max(1, int(count)) + 1)]
+
+
+def _files_in(folder: Path) -> frozenset[str]:
+    return frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _listing_path(commit: str) -> Path:
+    return cache_folder() / "hub" / f"{commit}.json"
