@@ -1,12 +1,15 @@
 """Reading users' files, and writing ours atomically."""
 
 import codecs
+import fcntl
 import json
 import logging
 import os
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +22,8 @@ _CODE_PAGES = [
     *("cp932", "gb18030", "cp949", "cp950"),
     *("cp1253", "cp1254", "cp1255", "cp1256"),
 ]
+# An empty partial file that is younger than this may belong to a writer that has yet to lock it.
+_SECONDS_TO_LOCK = 60
 
 log = logging.getLogger("forerun")
 
@@ -104,17 +109,31 @@ def atomic_writer(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent.absolute())
         with partial.open("xb") as file:
+            with suppress(OSError):  # a file system without locks, where nothing is taken for abandoned either
+                fcntl.flock(file, fcntl.LOCK_EX)
             yield file
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)  # while the lock is held
     except OSError as error:
         raise ForerunError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+@lru_cache(maxsize=256)  # once for each folder, since a job may write thousands of files to one
+def _remove_abandoned(folder: Path) -> None:
+    """Removes the partial files of writers that were killed. A living writer holds a lock on its file."""
+    for partial in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), partial.open("r+b") as file:
+            state = os.fstat(file.fileno())
+            if state.st_size or time.time() - state.st_mtime > _SECONDS_TO_LOCK:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
 
 
 def cache_folder() -> Path:

@@ -4,6 +4,8 @@ import math
 import os
 import platform
 import re
+import resource
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +14,10 @@ import psutil
 from forerun.errors import ForerunError, check_number
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+# Under `ulimit -v`, address space is left for what comes after the weights and the cache: threads, libraries, buffers.
+_RESERVED_ADDRESSES = 2**28
+# macOS compresses or swaps other programs' pages to make room. They are left a quarter of what is not wired.
+_MACOS_SHARE = 0.75
 
 
 def default_threads(root: Path = Path("/")) -> int:
@@ -20,7 +26,7 @@ def default_threads(root: Path = Path("/")) -> int:
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
     else:
-        cores = psutil.cpu_count(logical=False) or 1
+        cores = _performance_cores() or psutil.cpu_count(logical=False) or 1
     for group in _control_groups(root, "cpu"):
         limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         if quota := re.fullmatch(r"(\d+) (\d+)", limit):
@@ -29,7 +35,16 @@ def default_threads(root: Path = Path("/")) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    free = psutil.virtual_memory().available
+    """What this process can still take, in bytes. FORERUN_FREE_MEMORY overrules the estimate."""
+    if chosen := os.environ.get("FORERUN_FREE_MEMORY"):
+        return parse_size("FORERUN_FREE_MEMORY", chosen)
+    memory = psutil.virtual_memory()
+    free = memory.available
+    if platform.system() == "Darwin":
+        unwired = memory.total - getattr(memory, "wired", 0)
+        free = max(free, int(_MACOS_SHARE * unwired) - psutil.Process().memory_info().rss)
+    else:
+        free = min([free, *_room_under_ulimits()])
     for group in _control_groups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -57,6 +72,27 @@ def format_size(size: float) -> str:
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"
     return f"{size / 1e6:.0f} MB" if size >= 1e7 else f"{size / 1e3:.0f} kB"
+
+
+def _performance_cores() -> int | None:
+    """On Apple's processors. A pass waits for its slowest thread, so the efficiency cores would hold it up."""
+    if platform.system() != "Darwin":
+        return None
+    try:
+        return int(
+            subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL)
+        )
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
+
+
+def _room_under_ulimits() -> Iterator[int]:
+    """`ulimit -v` and `ulimit -d` count the whole KV cache when it is reserved, touched or not."""
+    for kind, counter in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            room = limit - getattr(psutil.Process().memory_info(), counter)
+            yield room - min(_RESERVED_ADDRESSES, room // 2)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

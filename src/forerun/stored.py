@@ -61,6 +61,8 @@ class StoredFormat:
         metadata = header.pop("__metadata__", None) or {}
         if metadata.get("forerun") != self.kind:
             raise ForerunError(f"{path} is not a Forerun {self.kind} file")
+        if not str(metadata.get("version")).isdecimal():
+            raise self.damaged(path)
         check_version(path, metadata.get("version"), str(self.version))
         data = np.memmap(path, np.uint8, "r")
         try:
@@ -70,7 +72,7 @@ class StoredFormat:
                 ).reshape(entry["shape"])
                 for name, entry in header.items()
             }
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, RecursionError):
             raise self.damaged(path) from None
 
     def damaged(self, path: Path) -> ForerunError:
