@@ -13,7 +13,8 @@ import typer
 from tiny import REAL_MODEL
 
 from forerun import Engine, Recipe, Sampling, parts
-from forerun.cli.main import app, run
+from forerun.cli.commands import app
+from forerun.cli.main import run
 from forerun.recipes.build import LENT
 from forerun.recipes.registry import PARTS, TERMS, VERIFIERS
 

@@ -1,46 +1,15 @@
-"""The entry point: commands, and what becomes of their errors."""
+"""The entry point. It imports next to nothing, so that Ctrl-C is quiet from the start."""
 
 import io
-import logging
 import os
 import sys
-from typing import Annotated
-
-import typer
-
-from forerun.cli.audit import audit
-from forerun.cli.batch import batch
-from forerun.cli.bench import bench
-from forerun.cli.chat import chat
-from forerun.cli.generate import generate
-from forerun.cli.index import index
-from forerun.cli.methods import methods
-from forerun.cli.options import with_option_groups
-from forerun.cli.serve import serve
-from forerun.cli.terminal import printable
-from forerun.cli.train import train
-from forerun.errors import ForerunError
-
-app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode="markdown")
-for command in (generate, chat, batch, serve, bench, audit, methods, index, train):
-    app.command()(with_option_groups(command))
-
-
-@app.callback(invoke_without_command=True)
-def _start(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it.")] = False
-) -> None:
-    """A language model's own answer, sooner."""
-    if version:
-        from importlib import metadata
-
-        print(f"forerun {metadata.version('forerun')}")
-        raise typer.Exit
-    if context.invoked_subcommand is None:
-        print(context.get_help())
+from types import TracebackType
 
 
 def main() -> None:
+    _hide_interrupts()
+    import logging
+
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by the shell
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
@@ -55,20 +24,28 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    try:
-        return int(app(arguments, prog_name="forerun", standalone_mode=False) or 0)
-    except (KeyboardInterrupt, typer.Abort):
-        return 130
-    except (ForerunError, OSError) as error:
-        message = str(error)
-    except MemoryError:
-        message = "out of memory: try --weights q8, a smaller model or a shorter prompt"
-    except Exception as error:
-        if hasattr(error, "format_message"):  # usage errors; their class has moved between Typer's releases
-            message = error.format_message()
-        elif type(error).__name__ == "OutOfMemoryError":  # PyTorch's, which may not be installed
-            message = "the GPU is out of memory: try a lower --memory, a smaller model or a shorter prompt"
-        else:
-            raise
-    print("forerun:", printable(" ".join(message.splitlines())), file=sys.stderr)
-    return 2
+    from forerun.cli.commands import run_command
+
+    return run_command(arguments)
+
+
+def _hide_interrupts() -> None:
+    """Ctrl-C may land anywhere: in an import, in the clean-up after an earlier one, or in a finaliser."""
+    show_uncaught, show_unraisable = sys.excepthook, sys.unraisablehook
+
+    def uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if not _comes_from_an_interrupt(error):
+            show_uncaught(kind, error, traceback)
+
+    def unraisable(event: "sys.UnraisableHookArgs") -> None:
+        if not _comes_from_an_interrupt(event.exc_value):
+            show_unraisable(event)
+
+    sys.excepthook, sys.unraisablehook = uncaught, unraisable
+
+
+def _comes_from_an_interrupt(error: BaseException | None) -> bool:
+    """Some libraries wrap whatever stops their import."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
