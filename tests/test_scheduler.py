@@ -4,14 +4,19 @@ from hypothesis import strategies as st
 from forerun.backends.base import PREFILL_ROWS
 from forerun.engine.scheduler import MOST_RUNNING, SHARED_PREFILL_ROWS, Demand, schedule
 
-demands = st.integers(1, 400).flatmap(
-    lambda length: st.builds(
-        Demand, st.just(length), st.integers(0, length - 1) | st.just(length - 1), st.booleans(), st.just(())
-    )
-)
+
+@st.composite
+def demands(draw, tenants):
+    length = draw(st.integers(1, 400))
+    cached = draw(st.integers(0, length - 1) | st.just(length - 1))
+    tenant, call = draw(st.sampled_from(tenants)), draw(st.integers(0, 3))
+    return Demand(length, cached, draw(st.booleans()), (), tenant, call)
 
 
-@given(st.lists(demands, max_size=50), st.integers(13, 400), st.integers(0, 500))
+queues = st.lists(demands("a"), max_size=50) | st.lists(demands("abc"), max_size=50)
+
+
+@given(queues, st.integers(13, 400), st.integers(0, 500))
 def test_grants_fit_the_pages_and_the_oldest_request_always_runs(queue, pages, nodes):
     grants = schedule(queue, pages, 32, nodes)
     granted = [(demand, grant) for demand, grant in zip(queue, grants, strict=True) if grant]
@@ -19,10 +24,16 @@ def test_grants_fit_the_pages_and_the_oldest_request_always_runs(queue, pages, n
     assert sum(grant.nodes for _, grant in granted) <= nodes
     assert sum(grant.rows for _, grant in granted) <= PREFILL_ROWS + MOST_RUNNING
     assert all(grant.rows <= (not demand.paused) * (demand.length - demand.cached) for demand, grant in granted)
-    for demand, grant in zip(queue, grants, strict=True):
-        if not demand.paused:
-            assert grant.rows > 0
-            break
+    ready = [(demand, grant) for demand, grant in zip(queue, grants, strict=True) if not demand.paused]
+    tenants = {demand.tenant for demand, _ in ready}
+    assert not ready or any(grant and grant.rows for _, grant in ready)
+    if ready and (len(tenants) == 1 or -(-ready[0][0].length // 32) <= pages // len(tenants)):
+        assert ready[0][1].rows > 0
+
+
+def test_tenants_share_the_rows_for_prompts():
+    demands = [Demand(1000, 0, False, (), tenant) for tenant in "aab"] + [Demand(8, 0, False, (), "c")]
+    assert [grant and grant.rows for grant in schedule(demands, 200, 32, 0)] == [80, None, 80, 8]
 
 
 def test_a_long_prompt_does_not_stall_a_running_request():

@@ -1,5 +1,6 @@
 """Keeps what is learned from one owner's text away from the others, whose speed would reveal it."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -10,17 +11,31 @@ MOST_OWNERS = 32
 
 
 class PerOwner(Generic[T]):
-    """Made on first use. The owner that was seen longest ago is forgotten first, and the default one never."""
+    """A table for each owner, made on first use.
 
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
+    Clients can name any number of owners, so their tables together keep within `budget` bytes, as `size_of` counts
+    them. The one that was used longest ago is forgotten first. The default owner's is never forgotten, since the user
+    may save it, so only its own capacity bounds it.
+    """
+
+    def __init__(self, make: Callable[[], T], size_of: Callable[[T], int] = lambda _: 0) -> None:
+        self.budget = math.inf
+        self._make, self._size_of = make, size_of
         self._tables: OrderedDict[str, T] = OrderedDict()
         self.get = self._tables.get
 
     def __getitem__(self, owner: str) -> T:
         if owner not in self._tables:
-            self._tables[owner] = self._make()
-            if len(self._tables) > MOST_OWNERS:
+            if len(self._tables) >= MOST_OWNERS:
                 del self._tables[next(filter(None, self._tables))]
+            self._tables[owner] = self._make()
         self._tables.move_to_end(owner)
         return self._tables[owner]
+
+    def trim(self) -> None:
+        """Call it after tables have grown."""
+        sizes = {owner: self._size_of(table) for owner, table in self._tables.items() if owner}
+        for owner in list(sizes):
+            if sum(sizes.values()) <= self.budget:
+                break
+            del self._tables[owner], sizes[owner]

@@ -3,8 +3,10 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
-from forerun.drafting.base import Ask, Guesses, Source, Subject
+from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.owners import PerOwner
 from forerun.sampling.constraint import Mask
 from forerun.sampling.sampler import Sampler
 from forerun.tree import Branch
@@ -12,6 +14,9 @@ from forerun.tree import Branch
 
 class TableSource(Source):
     """Looks up a rough law for the next token. When sampling, it is then ranked with the target's noise."""
+
+    tables: PerOwner[Any] | None = None
+    """What it keeps from one request to the next. The engine sets its budget, and trims it after each step."""
 
     @abstractmethod
     def look_up(self, subject: Subject, branch: Branch) -> Guesses: ...
@@ -26,6 +31,13 @@ class TableSource(Source):
                 tokens, chances, _ = _with_noise(subject.sampler, branch, tokens, chances)
             answers.append(Guesses(tokens[:count], chances[:count]))
         return answers
+
+    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+        listed = self.look_up(*ask)
+        if constraint := ask.subject.sampler.constraint:
+            listed = _within(constraint.allowed(ask.branch), listed.tokens, listed.chances)
+        first_guess = listed.chances[list(listed.tokens).index(guesses.tokens[0])]
+        return super().confidence(ask, listed)._replace(first_guess=first_guess)
 
 
 def ending(subject: Subject, branch: Branch, size: int) -> Branch:

@@ -1,9 +1,9 @@
 """Lets any number of callers and threads share one loop. Whoever is waiting takes the next step for all."""
 
 import logging
-import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from forerun.backends.composed.backend import ComposedTarget
 from forerun.drafting.base import Drafter, NoDraft
@@ -12,6 +12,8 @@ from forerun.engine.loaded import LoadedModels
 from forerun.engine.loop import Loop
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Output
+from forerun.engine.step_lock import StepLock
+from forerun.engine.stream import Stream
 from forerun.errors import ForerunError
 from forerun.models.inputs import Reading
 from forerun.models.reader import Prompt, Reader
@@ -42,14 +44,14 @@ class Decoder:
                     f"this composed target has room for a context of {target.context}: raise memory or lower context"
                 )
             self.context = min(self.context, target.context)
-        self.loop = Loop(target, drafter, verifier, models.clock, models.total_nodes)
+        self.loop = Loop(target, drafter, verifier, models.clock, models.total_nodes, models.table_bytes)
         if models.loader.accelerator:
             from forerun.engine.resident.steps import resident_steps
 
             self.loop.resident = resident_steps(target, drafter, verifier, models.clock)
         self._reader = Reader(models.model)
-        self._stepping = threading.Lock()
-        self._stepped = threading.Condition()
+        self._stepping = StepLock(partial(_cancel_blocking_calls, self.loop))
+        self._closed = False
 
     def forget(self) -> None:
         """Drops what earlier requests left in the caches."""
@@ -57,9 +59,8 @@ class Decoder:
         self.loop.backend.forget()
 
     def between_steps(self, action: Callable[[], None]) -> None:
-        while not self._try(action):
-            with self._stepped:
-                self._stepped.wait_for(lambda: not self._stepping.locked())
+        while not self._stepping.try_run(action):
+            self._stepping.wait(lambda: False)
 
     def request(self, prompt: Prompt | Reading, sampling: Sampling | None, extras: Extras | None = None) -> Request:
         if not isinstance(sampling, Sampling | None):
@@ -82,11 +83,21 @@ class Decoder:
                 outputs.append(request.output)
         return outputs
 
-    def stream(self, request: Request) -> Generator[Chunk, None, None]:
+    def stream(self, request: Request) -> Stream:
         request.streamed = True
+        return Stream(request, self._chunks(request))
+
+    def close(self) -> None:
+        """Ends every request with an error, as it will any that comes later."""
+        self._closed = True
+        self.between_steps(self._end_requests)
+
+    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         with self._running([request]):
             while True:
                 self._wait(lambda: request.finished or bool(request.unread))
+                if request.cancelled:
+                    return
                 if not request.unread:
                     assert request.error
                     raise request.error
@@ -98,37 +109,39 @@ class Decoder:
     @contextmanager
     def _running(self, requests: Sequence[Request]) -> Iterator[None]:
         try:
-            for request in requests:
-                self.loop.add(request)
+            self.loop.add(*requests)
             yield
         finally:
             for request in requests:
                 request.cancelled = True
-            self._try(self.loop.settle)  # if a step is under way, it frees them instead
+            self._stepping.try_run(self.loop.settle)  # if a step is under way, it frees them instead
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         def step() -> None:
-            if not ready():
+            if self._closed:
+                self._end_requests()
+            elif not ready():
                 self.loop.step()
 
         while not ready():
-            if not self._try(step):
-                with self._stepped:
-                    self._stepped.wait_for(lambda: ready() or not self._stepping.locked())
+            if not self._stepping.try_run(step):
+                self._stepping.wait(ready)
 
-    def _try(self, action: Callable[[], None]) -> bool:
-        taken: list[bool] = []
-        try:
-            # One call into C takes the lock and records it, so that Ctrl-C cannot fall between the two.
-            taken.extend(map(self._stepping.acquire, [False]))
-            if taken[0]:
-                action()
-        finally:
-            if taken and taken[0]:
-                self._stepping.release()
-                with self._stepped:
-                    self._stepped.notify_all()
-        return taken[0]
+    def _end_requests(self) -> None:
+        for request in self.loop.roster.queue.requests():
+            if not request.finished:
+                request.error = closed_error()
+        self.loop.settle()
+
+
+def closed_error() -> ForerunError:
+    return ForerunError("the engine is closed: make a new one")
+
+
+def _cancel_blocking_calls(loop: Loop) -> None:
+    """In a forked child, the threads that were waiting for them are gone. A stream can be read on there."""
+    for request in loop.roster.queue.requests():
+        request.cancelled |= not request.streamed
 
 
 def make_decoders(models: LoadedModels, recipes: Sequence[Recipe]) -> list[Decoder]:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Self
 
-from forerun.engine.decoder import make_decoders
+from forerun.engine.decoder import Decoder, closed_error, make_decoders
 from forerun.engine.learned import Learned
 from forerun.engine.loaded import LoadedModels
 from forerun.engine.results import Chunk, Output
@@ -56,8 +57,28 @@ class Engine:
             context=context,
             memory=memory,
         )
-        (self._decoder,) = make_decoders(models, [recipe])
-        self._learned = None if learned is None else Learned(learned, self._decoder)
+        (decoder,) = make_decoders(models, [recipe])
+        self._open_decoder: Decoder | None = decoder
+        self._learned = None if learned is None else Learned(learned, decoder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends running requests with an error, and frees the models. Dropping the engine frees them too."""
+        decoder = self._open_decoder
+        self._open_decoder = self._learned = None
+        if decoder:
+            decoder.close()
+
+    @property
+    def _decoder(self) -> Decoder:
+        if self._open_decoder is None:
+            raise closed_error()
+        return self._open_decoder
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Output:
         """Continues a string as it is, chat messages through the model's template, or token ids.
@@ -67,7 +88,7 @@ class Engine:
         return self._decoder.complete([self._decoder.request(prompt, sampling)])[0]
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Generator[Chunk, None, None]:
-        """Yields a chunk for each token. Closing or dropping the stream ends the request."""
+        """Yields a chunk for each token. Closing the stream, from any thread, or dropping it ends the request."""
         return self._decoder.stream(self._decoder.request(prompt, sampling))
 
     def generate_batch(
@@ -94,6 +115,8 @@ class Engine:
 
     def save_learned(self) -> None:
         """Writes the file that was named as `learned`. It holds text from prompts and answers."""
+        if self._open_decoder is None:
+            raise closed_error()
         if self._learned is None:
             raise ForerunError("there is no file to write: give Engine one as learned")
         self._learned.save()

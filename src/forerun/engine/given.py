@@ -76,10 +76,12 @@ class Given:
     def _record(self) -> Record | None:
         return read_record(self._repository) if self._repository else None
 
-    @cached_property
+    @property
     def _drafter(self) -> "Given":
-        if not self.head:
-            return self
+        return self._heads_drafter if self.head else self
+
+    @cached_property
+    def _heads_drafter(self) -> "Given":
         assert self._repository and self._record
         name = self._record.drafter
         inner = Given(self._repository.folder / name if name and name.startswith(".") else name, self._target)

@@ -18,7 +18,7 @@ from forerun.backends.native.views import Views
 from forerun.backends.native.weights import FORMATS
 from forerun.backends.trained import TrainedBackend
 from forerun.engine.given import Given
-from forerun.engine.memory import MOST_DRAFT_NODES, Allotment, budget_for, divide
+from forerun.engine.memory import MOST_DRAFT_NODES, MOST_TABLE_BYTES, Allotment, budget_for, divide
 from forerun.errors import ForerunError, UnavailableError, check_choice, check_integer
 from forerun.files import cache_folder
 from forerun.machine import default_threads, format_size, parse_size, processor_name
@@ -72,6 +72,7 @@ class LoadedModels:
         self._members: dict[tuple[str, str], Backend] = {}
         self._views: Views | None = None
         self.total_nodes = MOST_DRAFT_NODES
+        self.table_bytes = MOST_TABLE_BYTES
         try:
             self.pool = _core.Pool(threads)
         except RuntimeError as error:
@@ -94,7 +95,7 @@ class LoadedModels:
         if self._first:
             return self._first.target
         page_bytes = self._page_bytes + self._draft_page_bytes
-        pages, self.total_nodes = self._allot(page_bytes)
+        pages, self.total_nodes, self.table_bytes = self._allot(page_bytes)
         needed = self.asked_context or 2
         if pages * _core.PAGE_SLOTS < needed:
             size = budget_for(-(-needed // _core.PAGE_SLOTS), page_bytes, self._node_bytes)
@@ -116,12 +117,12 @@ class LoadedModels:
         pages, nodes = self.target.total_pages, self.total_nodes
         cache, drafts = (
             format_size(pages * (self._page_bytes + self._draft_page_bytes)),
-            format_size(nodes * self._node_bytes),
+            format_size(nodes * self._node_bytes + self.table_bytes),
         )
         copy = self._views.extra_bytes if self._views else 0
         return (
             f"The cache may grow to {cache} ({pages * _core.PAGE_SLOTS} tokens, {context} for one request), "
-            f"and drafts to {drafts}."
+            f"and drafting to {drafts}."
         ) + (f" A 4-bit copy of the model, to draft with, takes {format_size(copy)}." if copy else "")
 
     def clock(self) -> float:

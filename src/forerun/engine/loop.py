@@ -1,10 +1,12 @@
 """The one decoding loop. Plain decoding is its empty draft, and reading a prompt is a pass without logits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 from forerun.backends.base import Backend, Layered, Rows
 from forerun.drafting.base import Drafter, Outcome, Step
+from forerun.drafting.tables import TableSource
 from forerun.engine.request import Request
 from forerun.engine.roster import Roster
 from forerun.engine.scheduler import Grant
@@ -26,7 +28,13 @@ class Loop:
     """A cache only ever commits a prefix of its request's tokens, so a step can be abandoned anywhere."""
 
     def __init__(
-        self, backend: Backend, drafter: Drafter, verifier: Verifier, clock: Callable[[], float], total_nodes: int
+        self,
+        backend: Backend,
+        drafter: Drafter,
+        verifier: Verifier,
+        clock: Callable[[], float],
+        total_nodes: int,
+        table_bytes: int,
     ) -> None:
         self.backend = backend
         self.drafter = drafter
@@ -42,13 +50,19 @@ class Loop:
         if self._layers and not isinstance(backend, Layered):
             raise ForerunError("this recipe needs hidden states, which this target does not show: choose another")
         self._prompt_readers = [part for part in drafter.walk() if part.needs_prompt_logits]
+        self._tables = [part.tables for part in drafter.walk() if isinstance(part, TableSource) and part.tables]
+        for tables in self._tables:
+            tables.budget = table_bytes // len(self._tables)
         self._heard_of: set[Request] = set()  # by the drafter, since they last got pages
-        self.roster = Roster(backend, total_nodes, bool(self._prompt_readers), self._let_go)
+        # Not a method of the loop: a cycle would keep the models in memory until the collector ran.
+        let_go = partial(_let_go, drafter, self._heard_of)
+        self.roster = Roster(backend, total_nodes, bool(self._prompt_readers), let_go)
 
-    def add(self, request: Request) -> None:
-        """Safe to call from another thread during a step."""
-        request.arrived = self._clock()
-        self.roster.add(request)
+    def add(self, *requests: Request) -> None:
+        """One call's requests, which share its turns. Safe to call from another thread during a step."""
+        for request in requests:
+            request.arrived = self._clock()
+        self.roster.queue.add(requests)
 
     def step(self, only: Request | None = None) -> None:
         """`only` keeps the others out of the pass, which finds the request that made a step fail."""
@@ -111,11 +125,8 @@ class Loop:
             ):
                 self.backend.commit(cache, request.tokens[len(cache.tokens) : request.reusable])
         self.roster.drop_finished()
-
-    def _let_go(self, request: Request) -> None:
-        if request in self._heard_of:
-            self._heard_of.remove(request)
-            self.drafter.finish(request)
+        for tables in self._tables:
+            tables.trim()
 
     def _forward(self, work: Sequence[Rows]) -> list[tuple[Floats, dict[int, Floats]]]:
         if not (self._layers and work):
@@ -148,3 +159,9 @@ class Loop:
         every_row = self._prompt_readers or request.reusable < len(request.tokens) - 1
         open_ended = tree.open_ended and not probe.tokens
         return Rows(request.cache, tokens, parents, len(tokens) if every_row else outputs, open_ended)
+
+
+def _let_go(drafter: Drafter, heard_of: set[Request], request: Request) -> None:
+    if request in heard_of:
+        heard_of.remove(request)
+        drafter.finish(request)

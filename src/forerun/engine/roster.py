@@ -1,15 +1,18 @@
 """Which requests hold pages, and which wait."""
 
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Backend
+from forerun.engine.fair_queue import FairQueue, Turn
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MOST_RUNNING, Demand, Grant, schedule
 
 # A request waits for an earlier one to read their common prefix, if that saves it this many rows.
 _WORTH_WAITING = 16
+# A request that needs more than its tenant's share of the pages yields to other tenants for this many passes in all.
+# That lets their short requests through, and a steady flow of them cannot starve it.
+PATIENCE_PASSES = 64
 
 
 class Roster:
@@ -19,64 +22,95 @@ class Roster:
         """With `reads_prompts`, a drafter wants the logits of every prompt, so no cached prefix will do."""
         self._backend, self._total_nodes = backend, total_nodes
         self._reads_prompts, self._on_release = reads_prompts, on_release
-        self._queue: deque[Request] = deque()
-        self.admitted: list[Request] = []
+        self.queue = FairQueue()
+        self.admitted: list[Request] = []  # those that have had a turn
         self.preemptions = 0
-
-    def add(self, request: Request) -> None:
-        """Safe to call from another thread during a step."""
-        self._queue.append(request)
+        self._passes_yielded: dict[Request, int] = {}  # while it was the oldest
 
     def withdraw(self, request: Request) -> None:
         """Drops a request that was cancelled before its turn came."""
-        with suppress(ValueError):
-            self._queue.remove(request)
+        self.queue.remove(request)
 
     def drop_finished(self) -> None:
         for request in [request for request in self.admitted if request.finished]:
             self._release(request)
+            self._passes_yielded.pop(request, None)
+            self.queue.remove(request)
             self.admitted.remove(request)
 
     def next_batch(self) -> list[tuple[Request, Grant]]:
-        # The rest stay in the queue, so that a step's cost does not grow with it.
-        while self._queue and sum(not request.paused for request in self.admitted) < MOST_RUNNING:
-            if not self._queue[0].finished and self._queue[0] not in self.admitted:
-                self.admitted.append(self._queue[0])
-            self._queue.popleft()
-        opened = self._open_waiting()
-        holders = [(request, request.cache) for request in self.admitted if request.cache]
-        demands = [Demand(len(r.tokens), len(cache.tokens), r.paused, cache.pages) for r, cache in holders]
+        turns = self.queue.next_turns(MOST_RUNNING)
+        calls = {turn.request: turn.call for turn in turns}
+        self.admitted += [request for request in calls if request not in self.admitted]
+        opened = self._open_waiting(turns)
+        resting = [request for request in self.admitted if request not in calls]
+        holders = [request for request in (*calls, *resting) if request.cache]
+        demands = [self._demand(request, calls.get(request)) for request in holders]
         grants = schedule(demands, self._backend.total_pages, self._backend.page_slots, self._total_nodes)
         batch = []
-        for (request, _), grant in zip(holders, grants, strict=True):
+        for request, grant in zip(holders, grants, strict=True):
             if grant is None:
+                if turns and request is turns[0].request:
+                    self._passes_yielded[request] = self._passes_yielded.get(request, 0) + 1
                 self.preemptions += request not in opened
                 self._release(request)
             elif grant.rows:
                 batch.append((request, grant))
         return batch
 
-    def _open_waiting(self) -> list[Request]:
-        """Opens as many as one pass could start on, which shows how much of each is cached."""
-        opened: list[Request] = []
-        reading: list[Request] = []
-        rows, backend = PREFILL_ROWS, self._backend
-        for request in self.admitted:
-            if request.paused:
-                continue
-            if not request.cache:
-                wanted = [] if self._reads_prompts else request.tokens[: request.reusable]
-                if any(_reads_for(earlier, wanted, request.owner) for earlier in reading):
-                    continue
-                request.cache = backend.open(wanted, request.owner, request.attachment)
-                opened.append(request)
-                if -(-len(request.tokens) // backend.page_slots) - len(request.cache.pages) > backend.free_pages:
+    def _demand(self, request: Request, call: int | None) -> Demand:
+        """`call` is None for a request that has no turn in this pass."""
+        assert request.cache
+        return Demand(
+            length=len(request.tokens),
+            cached=len(request.cache.tokens),
+            paused=call is None,
+            pages=request.cache.pages,
+            tenant=request.tenant,
+            call=call or 0,
+            overdue=self._passes_yielded.get(request, 0) >= PATIENCE_PASSES,
+        )
+
+    def _open_waiting(self, turns: Sequence[Turn]) -> list[Request]:
+        """Opens those that the scheduler might start on, which shows how much of each is cached."""
+        waiting = [turn.request for turn in turns if not turn.request.cache]
+        if waiting:
+            turns_by_tenant = defaultdict(list)
+            for turn in turns:
+                turns_by_tenant[turn.request.tenant].append(turn)
+            for tenants_turns in turns_by_tenant.values():
+                self._open_for_tenant(tenants_turns)
+        return [request for request in waiting if request.cache]
+
+    def _open_for_tenant(self, turns: Sequence[Turn]) -> None:
+        """Its first prompts, as many as fill one pass, and the shortest of another call."""
+        prefilling: list[Turn] = []
+        for turn in turns:
+            request = turn.request
+            if not request.cache and self._open(request, prefilling) and not self._fits(request):
+                return
+            if request.cache and _uncached(request) > 1:
+                prefilling.append(turn)
+                if sum(_uncached(each.request) for each in prefilling) >= PREFILL_ROWS:
                     break
-            if (unread := len(request.tokens) - len(request.cache.tokens)) > 1:
-                reading.append(request)
-                if (rows := rows - unread) <= 0:
-                    break
-        return opened
+        if prefilling:
+            others = [turn.request for turn in turns if turn.call != prefilling[0].call and not turn.request.cache]
+            shortest = min(others, key=_uncached, default=None)
+            if shortest and _uncached(shortest) < _uncached(prefilling[0].request) and self._fits(shortest):
+                self._open(shortest, prefilling)
+
+    def _open(self, request: Request, prefilling: Sequence[Turn]) -> bool:
+        """Returns False if it had better wait for a prefix that another request is computing."""
+        wanted = [] if self._reads_prompts else request.tokens[: request.reusable]
+        if any(_reads_for(earlier.request, wanted, request.owner) for earlier in prefilling):
+            return False
+        request.cache = self._backend.open(wanted, request.owner, request.attachment)
+        return True
+
+    def _fits(self, request: Request) -> bool:
+        """In the pages that are free, so that it pre-empts nobody."""
+        held = len(request.cache.pages) if request.cache else 0
+        return -(-len(request.tokens) // self._backend.page_slots) - held <= self._backend.free_pages
 
     def _release(self, request: Request) -> None:
         if cache := request.cache:
@@ -85,6 +119,10 @@ class Roster:
             finally:
                 request.cache = None
                 self._backend.close(cache)
+
+
+def _uncached(request: Request) -> int:
+    return len(request.tokens) - (len(request.cache.tokens) if request.cache else 0)
 
 
 def _reads_for(reader: Request, tokens: list[int], owner: str) -> bool:

@@ -1,6 +1,7 @@
 """Decides who runs in the next pass. It deals in integers only."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from forerun.backends.base import PREFILL_ROWS
@@ -15,8 +16,15 @@ SHARED_PREFILL_ROWS = 48
 class Demand(NamedTuple):
     length: int  # tokens so far
     cached: int
-    paused: bool
+    paused: bool  # it sits this pass out, and keeps its pages if there is room
     pages: Sequence[int] = ()  # that it holds, perhaps with others
+    tenant: str = ""
+    call: int = 0
+    overdue: bool = False  # it has waited so long for pages that it comes before every tenant's share
+
+    @property
+    def uncached(self) -> int:
+        return self.length - self.cached
 
 
 class Grant(NamedTuple):
@@ -25,29 +33,78 @@ class Grant(NamedTuple):
 
 
 def schedule(demands: Sequence[Demand], total_pages: int, page_slots: int, total_nodes: int) -> list[Grant | None]:
-    """Earlier requests come first, and paused ones last. One that gets None must give up its pages, and wait."""
-    grants: list[Grant | None] = [None] * len(demands)
-    running: list[tuple[int, int]] = []
-    decoding = any(length - cached == 1 and not paused for length, cached, paused, _ in demands)
-    free_pages, prefill_rows = total_pages, SHARED_PREFILL_ROWS if decoding else PREFILL_ROWS
+    """Earlier requests come first, as far as that is fair. One that gets None must give up its pages, and wait."""
+    housed: list[int] = []
+    free_pages = total_pages
     counted: set[int] = set()
-    for index in sorted(range(len(demands)), key=lambda index: demands[index].paused):
-        length, cached, paused, held = demands[index]
-        pages = -(-length // page_slots) - len(counted.intersection(held))
+    for index in _by_claim_to_pages(demands, total_pages, page_slots):
+        pages = _further_pages(demands[index], counted, page_slots)
         if pages > free_pages:
             break
-        rows = 0 if paused or len(running) == MOST_RUNNING else length - cached
-        if rows > 1:
-            rows = min(rows, prefill_rows)
-            prefill_rows -= rows
-        if rows or cached:
-            free_pages -= pages
-            counted.update(held)
-            grants[index] = Grant(rows, 0)
-        if rows:
-            running.append((index, rows))
-    # Drafts get only what is left, so they never push a request out.
-    for index, rows in running:
-        slots = -demands[index].length % page_slots + free_pages // len(running) * page_slots
-        grants[index] = Grant(rows, min(MOST_NODES, slots, total_nodes // len(running)))
+        free_pages -= pages
+        counted.update(demands[index].pages)
+        housed.append(index)
+
+    running = {index: demands[index] for index in housed if not demands[index].paused}
+    rows = _share_rows(dict(list(running.items())[:MOST_RUNNING]))
+    grants: list[Grant | None] = [None] * len(demands)
+    for index in housed:
+        if index in rows:
+            # Drafts get only what is left, so they never push a request out.
+            slots = -demands[index].length % page_slots + free_pages // len(rows) * page_slots
+            grants[index] = Grant(rows[index], min(MOST_NODES, slots, total_nodes // len(rows)))
+        elif demands[index].cached:
+            grants[index] = Grant(0, 0)
     return grants
+
+
+def _further_pages(demand: Demand, counted: set[int], page_slots: int) -> int:
+    return -(-demand.length // page_slots) - len(counted.intersection(demand.pages))
+
+
+def _by_claim_to_pages(demands: Sequence[Demand], total_pages: int, page_slots: int) -> list[int]:
+    """Each tenant has first claim on an equal share of the pages. Paused requests come last."""
+    tenants = {demand.tenant for demand in demands if not demand.paused}
+    over_share = [False] * len(demands)
+    if len(tenants) > 1:
+        claimed: Counter[str] = Counter()
+        counted: set[int] = set()
+        for index, demand in enumerate(demands):
+            if not demand.paused:
+                claimed[demand.tenant] += _further_pages(demand, counted, page_slots)
+                counted.update(demand.pages)
+                over_share[index] = claimed[demand.tenant] > total_pages // len(tenants)
+    return sorted(
+        range(len(demands)), key=lambda index: (demands[index].paused, not demands[index].overdue, over_share[index])
+    )
+
+
+def _share_rows(running: Mapping[int, Demand]) -> dict[int, int]:
+    """Each decoding request gets its row. Tenants share the rows for prefill equally, and none goes to waste."""
+    rows = {index: 1 for index, demand in running.items() if demand.uncached == 1}
+    prompts_by_tenant: defaultdict[str, dict[int, Demand]] = defaultdict(dict)
+    for index, demand in running.items():
+        if demand.uncached > 1:
+            prompts_by_tenant[demand.tenant][index] = demand
+
+    budget = SHARED_PREFILL_ROWS if rows else PREFILL_ROWS
+    # The tenant that needs least goes first, so that the others share what it leaves.
+    waiting = sorted(prompts_by_tenant.values(), key=lambda prompts: sum(each.uncached for each in prompts.values()))
+    for served, prompts in enumerate(waiting):
+        given = _share_among_prompts(prompts, budget // (len(waiting) - served))
+        budget -= given.total()
+        rows.update(given)
+    return rows
+
+
+def _share_among_prompts(prompts: Mapping[int, Demand], budget: int) -> Counter[int]:
+    """First come, first served, but a shorter prompt of another call may take half, rather than wait for a long one."""
+    rows: Counter[int] = Counter()
+    first = next(iter(prompts.values()))
+    shorter = [index for index, each in prompts.items() if each.call != first.call and each.uncached < first.uncached]
+    if shorter:
+        shortest = min(shorter, key=lambda index: prompts[index].uncached)
+        rows[shortest] = min(prompts[shortest].uncached, budget // 2)
+    for index, demand in prompts.items():
+        rows[index] += min(demand.uncached - rows[index], budget - rows.total())
+    return +rows  # without those that got none

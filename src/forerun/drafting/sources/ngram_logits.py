@@ -2,8 +2,9 @@
 
 from forerun import _core
 from forerun.drafting.base import Guesses, Step, Subject
+from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
-from forerun.drafting.sources.ngram_table import Entry, ngram_tables
+from forerun.drafting.sources.ngram_table import Entry, NgramTable, ngram_tables
 from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_integer
 from forerun.stored import Arrays
@@ -16,14 +17,15 @@ class NgramLogits(TableSource):
     """With `rejected`, it learns from every node that the target verified."""
 
     name = "ngram-logits"
+    tables: PerOwner[NgramTable]
 
     def __init__(self, resources: Resources, longest: int = 4, rejected: bool = False, capacity: int = 2**16) -> None:
         self._longest = check_integer("longest", longest, 1, 16)
         self._rejected = rejected
-        self._tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
+        self.tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
 
     def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        text, table = ending(subject, branch, self._longest), self._tables[subject.owner]
+        text, table = ending(subject, branch, self._longest), self.tables[subject.owner]
         for size in range(len(text), 0, -1):
             if entry := table.get(text[-size:]):
                 return ranked(entry.weights, 1 + 1 / size)  # a short context is a poor guide
@@ -31,7 +33,7 @@ class NgramLogits(TableSource):
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
-            table = self._tables[outcome.subject.owner]
+            table = self.tables[outcome.subject.owner]
             for node in range(len(outcome.tree)) if self._rejected else outcome.visited:
                 tokens, chances = _core.likeliest(outcome.logits[node], _WIDTH)
                 text = outcome.ending(node, self._longest) if tokens else ()
@@ -43,7 +45,7 @@ class NgramLogits(TableSource):
                     table.put(text[start:], seen + 1, mean)
 
     def learned(self) -> Arrays:
-        return self._tables[""].as_arrays()
+        return self.tables[""].as_arrays()
 
     def restore(self, arrays: Arrays) -> None:
-        self._tables[""].load(arrays)
+        self.tables[""].load(arrays)

@@ -10,6 +10,9 @@ from forerun.errors import check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch
 
+# What Python takes for an entry, at most, and for each weight in it.
+_KEY_BYTES, _WEIGHT_BYTES = 400, 120
+
 
 class Entry(NamedTuple):
     seen: int
@@ -62,4 +65,5 @@ class NgramTable:
 
 def ngram_tables(capacity: int, width: int, vocab_size: int) -> PerOwner[NgramTable]:
     check_integer("capacity", capacity, 1, 2**24)
-    return PerOwner(lambda: NgramTable(capacity, width, vocab_size))
+    entry_bytes = _KEY_BYTES + width * _WEIGHT_BYTES
+    return PerOwner(lambda: NgramTable(capacity, width, vocab_size), lambda table: len(table) * entry_bytes)

@@ -1,5 +1,7 @@
 """Longest-suffix matching, with counts, over the request's own text and earlier requests."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from forerun import _core
@@ -14,19 +16,42 @@ from forerun.tree import Branch
 _ODDS = [0.25 * length**1.3 for length in range(_core.LONGEST_MATCH + 1)]
 _HISTORY_WEIGHT = 0.5
 _SEPARATOR = -1
+_SLOT_BYTES = 64  # of an index: a token, and a head and a link at each of five levels
+_LEAST_SLOTS = 256
+_GROWTH = 4  # so that tokens are indexed again seldom, and few hashes collide
 
 
 def match_weight(length: int, count: int) -> float:
     return float(_ODDS[length] * count**0.7)
 
 
+class _GrowingIndex:
+    """A suffix index of the latest `capacity` tokens, which takes memory only as they come."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.slots = min(capacity, _LEAST_SLOTS)
+        self.index = _core.SuffixIndex(self.slots)
+
+    def append(self, tokens: Sequence[int]) -> None:
+        needed = self.index.appended() + len(tokens)
+        if self.slots < min(needed, self._capacity):
+            slots = min(self._capacity, max(_GROWTH * self.slots, 1 << needed.bit_length()))
+            larger = _core.SuffixIndex(slots)
+            larger.append(self.index.tokens())
+            self.index, self.slots = larger, slots
+        self.index.append(tokens)
+
+
 class Suffix(TableSource):
+    tables: PerOwner[_GrowingIndex]
+
     def __init__(self, scope: str = "both", capacity: int = 2**17) -> None:
         self._scope = check_choice("scope", scope, ("request", "history", "both"))
         self.name = "history" if scope == "history" else "suffix"
         self._capacity = check_integer("capacity", capacity, 64, 2**24)
-        self._own: dict[Subject, _core.SuffixIndex] = {}
-        self._histories = PerOwner(lambda: _core.SuffixIndex(capacity))
+        self._own: dict[Subject, _GrowingIndex] = {}
+        self.tables = PerOwner(lambda: _GrowingIndex(capacity), lambda history: history.slots * _SLOT_BYTES)
 
     def look_up(self, subject: Subject, branch: Branch) -> Guesses:
         text = ending(subject, branch, _core.LONGEST_MATCH)
@@ -34,13 +59,13 @@ class Suffix(TableSource):
         if self._scope != "history":
             encoded = subject.attachment.tokens if subject.attachment else ()
             if (own := self._own.get(subject)) is None:
-                own = self._own[subject] = _core.SuffixIndex(min(self._capacity, len(encoded) + subject.longest))
+                own = self._own[subject] = _GrowingIndex(min(self._capacity, len(encoded) + subject.longest))
                 own.append(encoded)
-            if (indexed := own.appended() - len(encoded)) < len(subject.tokens):
+            if (indexed := own.index.appended() - len(encoded)) < len(subject.tokens):
                 own.append(subject.tokens[indexed:])
-            weights = {token: match_weight(length, count) for token, length, count in own.followers(text)}
-        if (history := self._histories.get(subject.owner)) is not None:
-            for token, length, count in history.followers(text):
+            weights = {token: match_weight(length, count) for token, length, count in own.index.followers(text)}
+        if (history := self.tables.get(subject.owner)) is not None:
+            for token, length, count in history.index.followers(text):
                 if token < subject.sampler.vocab_size:
                     weights[token] = weights.get(token, 0) + _HISTORY_WEIGHT * match_weight(length, count)
         return ranked(weights, 1 + sum(weights.values()))
@@ -48,12 +73,12 @@ class Suffix(TableSource):
     def finish(self, subject: Subject) -> None:
         self._own.pop(subject, None)
         if self._scope != "request":
-            self._histories[subject.owner].append([*subject.tokens, _SEPARATOR])
+            self.tables[subject.owner].append([*subject.tokens, _SEPARATOR])
 
     def learned(self) -> Arrays:
-        history = self._histories.get("")
-        return {} if history is None else {"tokens": np.array(history.tokens(), np.int32)}
+        history = self.tables.get("")
+        return {} if history is None else {"tokens": np.array(history.index.tokens(), np.int32)}
 
     def restore(self, arrays: Arrays) -> None:
         if self._scope != "request":
-            self._histories[""].append(arrays["tokens"].tolist())
+            self.tables[""].append(arrays["tokens"].tolist())

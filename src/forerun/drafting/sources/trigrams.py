@@ -2,6 +2,7 @@
 
 from forerun.drafting.base import Guesses, Step, Subject
 from forerun.drafting.corpus import Corpus, open_corpus
+from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.ngram_table import Entry, NgramTable, ngram_tables
 from forerun.drafting.tables import TableSource, ending, ranked
@@ -18,9 +19,10 @@ class Trigrams(TableSource):
     """Without an index it starts empty."""
 
     name = "trigrams"
+    tables: PerOwner[NgramTable]
 
     def __init__(self, resources: Resources, index: str | None = None, capacity: int = 2**16) -> None:
-        self._tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
+        self.tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
         self._read: dict[Subject, int] = {}
         try:
             self._corpus: Corpus | None = open_corpus(resources, index)
@@ -29,7 +31,7 @@ class Trigrams(TableSource):
 
     def look_up(self, subject: Subject, branch: Branch) -> Guesses:
         self._catch_up(subject)
-        weights = self._entry(self._tables[subject.owner], ending(subject, branch, 2)).weights
+        weights = self._entry(self.tables[subject.owner], ending(subject, branch, 2)).weights
         return ranked(weights, 1 + sum(weights.values()))
 
     def observe(self, step: Step) -> None:
@@ -41,10 +43,10 @@ class Trigrams(TableSource):
         self._read.pop(subject, None)
 
     def learned(self) -> Arrays:
-        return self._tables[""].as_arrays()
+        return self.tables[""].as_arrays()
 
     def restore(self, arrays: Arrays) -> None:
-        self._tables[""].load(arrays)
+        self.tables[""].load(arrays)
 
     def _entry(self, table: NgramTable, pair: Branch) -> Entry:
         if (entry := table.get(pair)) is not None:
@@ -53,7 +55,7 @@ class Trigrams(TableSource):
         return Entry(0, {token: _CORPUS_WEIGHT * share for token, share in shares.items()})
 
     def _catch_up(self, subject: Subject) -> None:
-        tokens, table = subject.tokens, self._tables[subject.owner]
+        tokens, table = subject.tokens, self.tables[subject.owner]
         for position in range(self._read.get(subject, 2), len(tokens)):
             pair, token = (tokens[position - 2], tokens[position - 1]), tokens[position]
             seen, before = self._entry(table, pair)

@@ -1,5 +1,7 @@
 """SWIFT (Xia et al., 2024): looks for the sublayers to skip while it generates."""
 
+from functools import partial
+
 from forerun.backends.native.sketch import View
 from forerun.drafting.base import Step, Subject
 from forerun.drafting.owners import PerOwner
@@ -32,7 +34,7 @@ class OnlineSearch(ViewSource):
         self._trials, self._patience = check_integer("trials", trials, 0, 2000), check_integer("patience", patience, 1)
         first = View(evenly_skipped(self.views.layers, check_number("skip", skip, 0, 1)))
         self.cost_hint = self.views.cost_hint(first)
-        self._searches = PerOwner(lambda: _Progress(first, self.views.layers))
+        self._searches = PerOwner(partial(_Progress, first, self.views.layers))
         self._chosen: dict[Subject, View] = {}
 
     def view_for(self, subject: Subject) -> View:

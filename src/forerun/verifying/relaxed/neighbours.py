@@ -1,6 +1,6 @@
 """LANTERN (Jang et al., 2024) and LANTERN++ (Park et al., 2025): a guess borrows its neighbours' probability."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +21,10 @@ class Neighbours(Relaxed):
     """
 
     def __init__(self, embeddings: Embeddings, count: int = 1000, bound: float = 0.2, factor: float = 0) -> None:
-        self._embeddings, self._count = embeddings, check_integer("count", count, 1, 10_000)
+        count = check_integer("count", count, 1, 10_000)
         self._bound = check_number("bound", bound, 0, 1)
         self._factor = factor and check_number("factor", factor, 1, 1e6)
-        self._nearest = lru_cache(4096)(self._find_nearest)
+        self._nearest = lru_cache(4096)(partial(_find_nearest, embeddings, count))
 
     def judge(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> Probs | None:
         if target_probs[token] >= draft_probs[token]:
@@ -47,7 +47,8 @@ class Neighbours(Relaxed):
         pooled[lenders] = 0
         return pooled
 
-    def _find_nearest(self, token: int) -> NDArray[np.int32]:
-        nearness = 2 * self._embeddings.products([token])[0] - self._embeddings.lengths**2
-        nearness[token] = -np.inf
-        return np.array(_core.top_k(nearness, self._count), np.int32)
+
+def _find_nearest(embeddings: Embeddings, count: int, token: int) -> NDArray[np.int32]:
+    nearness = 2 * embeddings.products([token])[0] - embeddings.lengths**2
+    nearness[token] = -np.inf
+    return np.array(_core.top_k(nearness, count), np.int32)

@@ -1,0 +1,26 @@
+"""A request's chunks, as a generator that any thread may close."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+from forerun.engine.request import Request
+from forerun.engine.results import Chunk
+
+
+class Stream(Generator[Chunk, None, None]):
+    def __init__(self, request: Request, chunks: Generator[Chunk, None, None]) -> None:
+        """`chunks` must end when the request is cancelled."""
+        self._request, self._chunks = request, chunks
+
+    def send(self, value: None) -> Chunk:
+        return self._chunks.send(value)
+
+    def throw(self, *error: Any) -> Chunk:
+        return self._chunks.throw(*error)
+
+    def close(self) -> None:
+        self._request.cancelled = True
+        # Python refuses to close a generator that another thread is in. That one ends after its step.
+        with suppress(ValueError):
+            self._chunks.close()
