@@ -103,6 +103,9 @@ def dictated_chat(folder, text, body, step=8):
             return token
 
     loop_of(engine).verifier = Dictated()
-    engine._decoder.complete([request])
+    loop_of(engine).add(request)
+    while not request.finished:
+        loop_of(engine).step()
+    assert request.output, request.error
     events = [*call.opening(), *call.read_new()]
     return call.whole(), events, engine._decoder.models.model.tokenizer.decode(request.tokens[: request.prompt_length])

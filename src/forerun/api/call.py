@@ -243,7 +243,7 @@ class Call(ABC):
         if not (self._body.prediction and self._body.prediction.content):
             return None
         try:
-            tokens = self._tokenizer.encode_text(self._body.prediction.content, self._context, add_special_tokens=False)
+            tokens = self._tokenizer.encode_answer(self._body.prediction.content, self._context)
         except TooLongError:
             tokens = []
         if not 0 < len(tokens) <= self._context:

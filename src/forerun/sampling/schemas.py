@@ -48,10 +48,10 @@ class _Closer:
         nodes = self._reach([self._root], self._within)
         for node in nodes:
             if _is_intersection(node):
-                self._leave_open(self._parts([node])[1:], beside=node)
+                self._leave_open(self._parts([node]))
             # Closing the branches could hide that an answer fits two of them.
             if not self._are_distinct(branches := _schemas_in(node.get("oneOf"))):
-                self._leave_open(self._parts(branches))
+                self._left_open.update(map(id, self._reach(branches, self._within)))
         closable = [node for node in nodes if id(node) not in self._left_open]
         listings = [_listed_names(self._parts([node]) if _is_intersection(node) else [node]) for node in closable]
         for node, names in zip(closable, listings, strict=True):
@@ -59,33 +59,37 @@ class _Closer:
                 node["properties"] = dict.fromkeys(names, True) | node.get("properties", {})
                 node["additionalProperties"] = False
 
-    def _leave_open(self, parts: list[Schema], beside: Schema | None = None) -> None:
-        """Also whatever lies within a value that more than one of them describes."""
-        self._left_open.update(map(id, parts))
+    def _leave_open(self, parts: list[Schema]) -> None:
+        """All but the first, which is closed for them all, and whatever lies in a value that two of them describe."""
+        self._left_open.update(map(id, parts[1:]))
         values = defaultdict[str | None, list[Schema]](list)  # None stands for values that have no name
-        for part in [*parts, beside] if beside else parts:
+        for part in parts:
             for name, value in _mapping(part.get("properties")).items():
                 values[name] += _schemas_in(value)
             values[None] += [value for keyword in _VALUE_KEYWORDS for value in _schemas_in(part.get(keyword))]
         shared = [value for group in values.values() if len(group) > 1 for value in group]
+        if any(isinstance(part.get("additionalProperties"), dict) for part in parts):  # it may describe any of them
+            shared = [value for group in values.values() for value in group]
         within = self._reach(shared, self._within)
         self._left_open.update(map(id, within))
 
     def _are_distinct(self, branches: list[Schema]) -> bool:
-        """Whether at most one branch is an object or array, or a required constant tells them apart."""
-        groups = [self._parts([branch]) for branch in branches]
-        shaped = [parts for parts in groups if any("properties" in part or "items" in part for part in parts)]
-        tags = defaultdict[str, list[str]](list)
-        owners = defaultdict[str, set[int]](set)
-        for number, parts in enumerate(shaped):
-            for part in parts:
-                for name, constants in _required_constants(part):
-                    tags[name] += constants
-                    owners[name].add(number)
-        return len(shaped) < 2 or any(
-            len(owners[name]) == len(shaped) and len(set(constants)) == len(constants)
-            for name, constants in tags.items()
+        """Whether no array fits two of them, by their types, and no object, by their types or a required constant."""
+        groups = [self._reach([branch], self._binding) for branch in branches]
+        arrays = [parts for parts in groups if all(_may_be(part, "array", list) for part in parts)]
+        objects = [parts for parts in groups if all(_may_be(part, "object", dict) for part in parts)]
+        tags = defaultdict[str, list[set[str]]](list)  # for each branch, the values that it lets the property have
+        for parts in objects:
+            for name, constants in dict(pair for part in parts for pair in _required_constants(part)).items():
+                tags[name].append(constants)
+        is_tagged = any(
+            len(sets) == len(objects) and len(set().union(*sets)) == sum(map(len, sets)) for sets in tags.values()
         )
+        return len(arrays) < 2 and (len(objects) < 2 or is_tagged)
+
+    def _binding(self, node: Schema) -> list[Schema]:
+        """The schemas that each of its values must fit too."""
+        return [*self._target(node), *_schemas_in(node.get("allOf"))]
 
     def _parts(self, nodes: list[Schema]) -> list[Schema]:
         """These schemas, and all others that describe the same value."""
@@ -144,12 +148,18 @@ def _listed_names(parts: list[Schema]) -> list[str]:
     return names if max(fewest, default=0) <= len(names) else []
 
 
-def _required_constants(node: Schema) -> Iterator[tuple[str, list[str]]]:
+def _may_be(node: Schema, name: str, kind: type) -> bool:
+    types = node.get("type", name)
+    is_named = name in types if isinstance(types, list) else types == name
+    return is_named and isinstance(node.get("const", kind()), kind)
+
+
+def _required_constants(node: Schema) -> Iterator[tuple[str, set[str]]]:
     for name in _required(node):
         value = _mapping(_mapping(node.get("properties")).get(name))
         constants = [value["const"]] if "const" in value else value.get("enum")
         if isinstance(constants, list):
-            yield name, list(map(json.dumps, constants))
+            yield name, set(map(json.dumps, constants))
 
 
 def _required(node: Schema) -> list[str]:

@@ -1,0 +1,176 @@
+"""Any body gives a reply or a 4xx, and what is beyond a limit is refused before it costs much."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from serving import HELLO
+
+from forerun import Engine, ForerunError, Sampling
+from forerun.api import bodies, limits
+from forerun.api.bodies import ChatBody, CompletionBody
+from forerun.api.call import Caller, Service
+from forerun.api.chat import ChatCall
+from forerun.api.completions import CompletionCall
+from forerun.api.errors import ApiError, as_api_error
+from forerun.server import json_text
+from forerun.server.host import Ticket
+from forerun.server.json_text import encode_in_slices, parse_body
+from forerun.server.prefixes import prefix_of
+
+EDGES = [None, True, False, 0, 1, 2, -1, 20, 257, 258, 2**31, 2**63, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan")]
+WORDS = ["", " ", "a", "\0", "\ud800", "é", "</s>", "<s>", "{", "(", "1", "-1", "text", "function", "auto", "required"]
+SCALARS = st.sampled_from([*EDGES, *WORDS]) | st.text(max_size=4) | st.integers(-2, 300)
+NAMES = st.sampled_from([*WORDS, "type", "name", "content", "role", "schema", "properties", "$ref", "enum", "items"])
+JSON = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3), max_leaves=6
+)
+
+SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", 1]}}, "required": ["a"]}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+SHARED = {
+    **{"n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "min_tokens": 1, "stop": ["a"]},
+    **{"stop_token_ids": [1], "logit_bias": {"1": 1}, "repetition_penalty": 1.1, "cache_salt": "s", "stream": True},
+    "stream_options": {"include_usage": True},
+    "prediction": {"type": "content", "content": "abc"},
+}
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}}
+TOOLS = {
+    "messages": [
+        {"role": "system", "content": [{"type": "text", "text": "s"}]},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "1", "content": "r"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA, "strict": True}}],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+}
+GOOD_BODIES = [
+    (ChatCall, {"messages": HELLO, **SHARED, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}}),
+    (ChatCall, {"messages": HELLO, **FORMAT}),
+    (ChatCall, TOOLS),
+    (CompletionCall, {"prompt": ["a", [1, 2]], **SHARED, "echo": True, "logprobs": 1}),
+    (CompletionCall, {"prompt": "a", "regex": "a+"}),
+]
+
+
+@pytest.fixture(scope="module")
+def service(tiny):
+    return Service(Engine(tiny(max_position_embeddings=2048), threads=1)._decoder, "model", Sampling(max_tokens=3))
+
+
+def places_in(value):
+    for key in range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ():
+        yield value, key
+        yield from places_in(value[key])
+
+
+@st.composite
+def spoiled_bodies(draw):
+    """A good body with a few values replaced, at any depth, or added."""
+    kind, good = draw(st.sampled_from(GOOD_BODIES))
+    body = json.loads(json.dumps(good))
+    fields = (ChatBody if kind is ChatCall else CompletionBody).model_fields
+    for _ in range(draw(st.integers(1, 2))):
+        places = [*places_in(body), *((body, name) for name in fields)]
+        holder, key = places[draw(st.integers(0, len(places) - 1))]
+        holder[key] = draw(SCALARS | JSON)
+    return kind, body
+
+
+def status_of(service, kind, data):
+    """Takes a call through its first few steps, as the server would."""
+    loop = service.decoder.loop
+    prefix_of(Ticket(kind is ChatCall, data, Caller()), b"secret")
+    try:
+        call = kind(service, parse_body(data), Caller())
+    except ForerunError as error:
+        json.dumps(as_api_error(error).body())
+        return as_api_error(error).status
+    for request in call.requests:
+        loop.add(request)
+    for _ in range(8):
+        loop.step()
+    finished = all(request.output for request in call.requests)
+    for request in call.requests:
+        request.cancelled = True
+    loop.settle()
+    json.dumps([*call.opening(), *call.read_new(), *call.closing()], allow_nan=False)
+    if finished:
+        assert encode_in_slices(call.whole()) == json.dumps(call.whole(), allow_nan=False)
+    return max([as_api_error(request.error).status for request in call.requests if request.error], default=200)
+
+
+@pytest.mark.parametrize(("kind", "body"), GOOD_BODIES)
+def test_the_bodies_that_are_spoiled_are_good(service, kind, body):
+    assert status_of(service, kind, json.dumps(body).encode()) == 200
+
+
+@given(spoiled_bodies())
+def test_any_value_in_any_field_gives_a_reply_or_a_4xx(service, case):
+    kind, body = case
+    assert status_of(service, kind, json.dumps(body).encode()) < 500
+
+
+@given(st.sampled_from([ChatCall, CompletionCall]), st.binary(max_size=20) | JSON.map(json.dumps).map(str.encode))
+def test_any_bytes_give_a_4xx(service, kind, data):
+    assert 400 <= status_of(service, kind, data) < 500
+
+
+@given(st.lists(st.text('"\\{[,:a', max_size=6), max_size=4))
+def test_only_marks_outside_strings_are_counted(texts):
+    structure = json_text._outside_strings(json.dumps(texts).encode())
+    assert structure.replace(b'"', b"") == b"[" + b", " * (len(texts) - 1) + b"]"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(monkeypatch, encoding):
+    text = json.dumps({"prompt": '{"a": [1, 2]}' * 200_000})
+    assert parse_body(text.encode(encoding)) == json.loads(text)
+    monkeypatch.setattr(json, "loads", None)
+    for body in ({"messages": [{"role": "user", "content": ""}] * 254_000}, {"prompt": [0] * (2**21 + 1)}):
+        with pytest.raises(ApiError, match="more than") as refusal:
+            parse_body(json.dumps(body).encode(encoding))
+        assert refusal.value.status == 413
+
+
+def test_too_many_messages_are_refused_before_any_is_checked():
+    with pytest.raises(ApiError, match="messages: it has more than 16,384"):
+        bodies.parse(ChatBody, {"messages": [{"role": "user", "audio": "refused if it is reached"}] * 20_000})
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": [1] * 1000, "echo": True, "logprobs": 20, "n": 128}, "more than 1,000,000 log-probabilities"),
+        ({"prompt": [[1] * 1000] * 64, "echo": True, "logprobs": 20}, "more than 1,000,000 log-probabilities"),
+        ({"logprobs": 20, "n": 128, "max_tokens": 1000}, "more than 1,000,000 log-probabilities"),
+        ({"logit_bias": {"0" * zeros + str(t): 1 for zeros in range(9) for t in range(258)}, "n": 128}, "logit_bias's"),
+        ({"stop_token_ids": [1] * 65}, "more than 64"),
+        ({"response_format": {"type": "json_schema", "schema": {}}}, 'write response_format as .*"json_schema": {"sch'),
+        ({"response_format": {"type": "json_schema", "json_schema": {"shema": {}}}}, r"did you mean schema\?"),
+        ({str(number): 1 for number in range(300)}, "more than 256 fields"),
+    ],
+)
+def test_a_refusal_names_its_limit_or_the_way_out(service, fields, cause):
+    with pytest.raises(ApiError, match=cause):
+        CompletionCall(service, {"prompt": "a", **fields}, Caller())
+
+
+def test_an_answer_with_no_max_tokens_ends_at_the_limit_on_logprobs(service):
+    unbounded = Service(service.decoder, "model", Sampling())
+    call = ChatCall(unbounded, {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}, Caller())
+    assert {request.longest - request.prompt_length for request in call.requests} == {limits.LOGPROBS // 128 // 21}
+
+
+def test_a_seed_of_minus_one_is_random(service):
+    calls = [CompletionCall(service, {"prompt": "a", "seed": seed}, Caller()) for seed in (-1, -1, 1, 1)]
+    assert len({call.requests[0].sampler.noise_key for call in calls}) == 3
+
+
+def test_the_tenant_is_the_key_whatever_the_salt(service):
+    def tenant(key, salt):
+        return CompletionCall(service, {"prompt": "a", "cache_salt": salt}, Caller(key)).requests[0].tenant
+
+    assert tenant("secret", "") == tenant("secret", "salt") != tenant("other", "")
+    assert "secret" not in tenant("secret", "")
