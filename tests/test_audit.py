@@ -187,8 +187,21 @@ def test_pytorchs_rounding_is_no_breach(audit, recipe):
     assert False not in verdicts(findings)
 
 
-def test_a_recipe_that_drafts_nothing_is_not_said_to_hold(audit):
-    assert verdicts(audit("--speculate", "prediction")) == [None, None]
+@pytest.mark.parametrize(("arguments", "checks"), [((), 2), (("--verifier", "typical"), 1)])
+def test_a_recipe_that_drafts_nothing_does_not_pass(forerun, tmp_path, arguments, checks):
+    (tmp_path / "prompts.txt").write_text("abcabc\nhello\n")
+    options = "--prompts", "prompts.txt", "--tokens", 100, "--json"
+    printed = forerun("audit", "--speculate", "prediction", *options, *arguments, status=2)
+    assert [finding["holds"] for finding in json.loads(printed.out)["findings"]] == [None] * checks
+    assert "nothing was drafted" in printed.err
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_verifier_is_audited_without_a_draft_model(forerun, tmp_path, backend):
+    (tmp_path / "prompts.txt").write_text("abcabc\nhello\n")
+    options = "--backend", backend, "--prompts", "prompts.txt", "--tokens", 100, "--max-tokens", 8, "--json"
+    findings = json.loads(forerun("audit", "--verifier", "rejection", *options).out)["findings"]
+    assert findings[-1]["holds"] and findings[-1]["figures"]["accepted"] > 0
 
 
 @pytest.mark.parametrize(

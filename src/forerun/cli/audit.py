@@ -32,8 +32,8 @@ def audit(
     tokens: Annotated[int, typer.Option(help="How many to sample for a test of fit. More see smaller faults.")] = 4000,
     as_json: AsJson = False,
 ) -> None:
-    """Check that a recipe keeps its guarantee on this model. A breach gives exit status 1."""
-    from forerun.audit.checks import Audit
+    """Check that a recipe keeps its guarantee on this model. A breach gives exit status 1, and no drafts 2."""
+    from forerun.audit.checks import Audit, check_something_was_drafted
     from forerun.bench.prompts import load_questions
     from forerun.engine.decoder import make_decoders
     from forerun.recipes.catalogue import plain_form
@@ -68,16 +68,18 @@ def audit(
     if as_json:
         about = {"version": JSON_VERSION, "recipe": recipe.name, "guarantee": guarantee, "breach": breach}
         print(json.dumps({**about, "findings": list(map(dataclasses.asdict, findings))}))
+    if not breach:
+        check_something_was_drafted(findings)
     raise typer.Exit(int(breach))
 
 
 def _recipe(speculate: str | None, drafter: str | None, verifier: str | None) -> "Recipe":
-    """A verifier by itself gets sampled drafts to judge, since on others most rules do nothing."""
+    from forerun.audit.drafts import SAMPLED_DRAFTS
     from forerun.drafting.base import Source
     from forerun.recipes.catalogue import find_recipe
     from forerun.recipes.named.method import chain, part
 
-    recipe = find_recipe(speculate or ("speculative-sampling" if verifier and not drafter else "auto"))
+    recipe = SAMPLED_DRAFTS if verifier and not (speculate or drafter) else find_recipe(speculate or "auto")
     if drafter:
         own = _load(drafter)
         is_source = issubclass(own if isinstance(own, type) else type(own), Source)
