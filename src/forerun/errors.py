@@ -44,7 +44,10 @@ def check_integer(name: str, value: object, low: int, high: float = math.inf) ->
 def check_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
         raise ForerunError(f"{name} must be a number {_span(low, high)}, not {value!r:.60}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:  # a whole number may be larger than any float
+        raise ForerunError(f"{name} is too large") from None
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:

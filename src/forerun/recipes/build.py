@@ -31,6 +31,9 @@ _BIASED_ON: dict[Drawn, str] = {
     "selected": "samples that are then pruned, merged or reordered: use keyed, or a source that does not sample",
 }
 
+# No named recipe is half as deep. A table that holds itself would otherwise overflow the stack.
+_MOST_NESTING = 32
+
 log = logging.getLogger("forerun")
 
 
@@ -72,8 +75,18 @@ class _Builder:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self.composed: ComposedTarget | None = None
+        self._nesting = 0
 
     def part(self, table: object, kind: type) -> Any:
+        self._nesting += 1
+        try:
+            if self._nesting > _MOST_NESTING:
+                raise ForerunError(f"its parts are nested more than {_MOST_NESTING} deep")
+            return self._make(table, kind)
+        finally:
+            self._nesting -= 1
+
+    def _make(self, table: object, kind: type) -> Any:
         """A part's constructor is its schema: parameters are settings, and their annotations say which hold parts."""
         if isinstance(table, kind):
             return table

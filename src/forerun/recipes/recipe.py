@@ -29,7 +29,9 @@ class Recipe:
 def read_recipe(path: Path) -> Recipe:
     try:
         table = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise ForerunError(f"{path} is nested too deeply to be a recipe") from None
+    except ValueError as error:  # TOMLDecodeError, or a number with thousands of digits
         raise ForerunError(f"{path} is not valid TOML: {error}") from None
     check_version(path, check_integer(f"the version in {path}", table.pop("version", 1), 1), FILE_VERSION)
     for key in table:

@@ -113,6 +113,11 @@ class ReplayedModels(LoadedModels):
         tops = (array for r in trace.recordings for array in (r.top_tokens, np.array(r.tokens)))
         if any(array.min() < 0 or array.max() >= self.model.vocab_size for array in tops):
             raise ForerunError(f"the trace has tokens that {self.model.name} lacks: record it again")
+        # A GGUF file's mix of types has a name of its own.
+        if trace.weights not in _core.Format.__members__ and trace.weights != self.loader.packed:
+            raise ForerunError(
+                f"the trace was recorded with weights in {trace.weights!r:.40}: give that model as --model"
+            )
         self._trace, self._table, self._clock = trace, table, ReplayClock(host_time)
         self.loader.packed = trace.weights  # type: ignore[misc]
 

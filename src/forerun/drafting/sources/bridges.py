@@ -146,7 +146,7 @@ class SharedText(Wrapper):
         text = b"".join(map(self._draft.token_bytes, written)).decode(errors="ignore")
         # The new text may join the last tokens, which must stay. Then it is cut by itself.
         behind = self._target.decode(ending(subject, branch, _LOOKBEHIND), keep_special=True)
-        before, joined, alone = self._target.encode_all([behind, behind + text, text])
+        before, joined, alone = self._target.encode_raw([behind, behind + text, text])
         tokens = joined[len(before) :] if joined[: len(before)] == before else alone
         # The last token may have been cut short.
         tokens = tokens[:-1] or tokens
