@@ -95,3 +95,10 @@ def assert_logits_match(seen, expected, tolerance=2e-3):
         wanted = np.asarray(expected(root, depth))
         assert wanted.std() > 0.01
         np.testing.assert_allclose(logits, wanted, atol=tolerance * wanted.std())
+
+
+def ask_about_two_levels(account, search, ready, context):
+    """Stands in for the planner's choice of what to ask a model, whatever the clock says."""
+    picks = [pick for pick in search.picks if ready[pick.sequence] and len(pick.branch) < 2]
+    picks = [pick for pick in picks if len(pick.branch) < search.subjects[pick.sequence].depth_limit]
+    return [pick for pick in picks if account not in search.spot(pick).asked], 1e9

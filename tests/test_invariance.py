@@ -13,6 +13,8 @@ from tiny import VOCABULARY, all_pages_free, chain_logits, result
 from forerun import Engine, Recipe, Sampling, _core
 from forerun.backends.base import Rows
 from forerun.drafting.base import Drafter
+from forerun.drafting.tracking import Tracker
+from forerun.engine.extras import Extras
 from forerun.engine.loaded import LoadedModels
 from forerun.recipes.catalogue import NAMED
 from forerun.training.plan import ARCHITECTURES
@@ -122,18 +124,40 @@ def test_random_trees_in_batches_give_plain_output(target, weights, requests, th
     assert all_pages_free(engine)
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [name for name, own in NAMED.items() if own.verifier == "keyed" and not own.target and name not in ARCHITECTURES],
-)
+KEYED = [
+    name for name, own in NAMED.items() if own.verifier == "keyed" and not own.target and name not in ARCHITECTURES
+]
+INDEXED = ("rest", "aded", "hierarchy")
+
+
+@pytest.mark.parametrize("recipe", KEYED)
 @settings(max_examples=8)
 @given(st.lists(st.tuples(texts, samplings), min_size=1, max_size=3), st.sampled_from(FORMATS))
 def test_every_keyed_recipe_gives_plain_output(target, draft, index, recipe, requests, weights):
-    engine = Engine(target, recipe, index if recipe in ("rest", "aded", "hierarchy") else draft, weights=weights)
+    engine = Engine(target, recipe, index if recipe in INDEXED else draft, weights=weights)
     expected = [result(plain(target, weights, *request)) for request in requests]
     for _ in range(2):  # the second time, caches and whatever the drafters have learned are warm
         assert list(map(result, engine.generate_batch(*zip(*requests, strict=True)))) == expected
     assert all_pages_free(engine)
+
+
+@pytest.mark.parametrize("recipe", [name for name in KEYED if name not in ("off", "del")])
+def test_every_keyed_recipe_gives_plain_output_where_it_drafts(target, draft, index, recipe):
+    """A random request may give a recipe nothing to draft from. In a text of two letters, every source finds some.
+
+    `del` drafts only where an early exit is often right, as in the tests of views.
+    """
+    prompt = random.Random(0).choices(b"ab", k=80)
+    sampling = Sampling(seed=1, max_tokens=60, logit_bias=dict.fromkeys(b"ab", 30), logprobs=3)
+    expected = plain(target, "auto", prompt, sampling)
+    decoder = Engine(target, recipe, index if recipe in INDEXED else draft, threads=1)._decoder
+    request = decoder.request(
+        prompt, sampling, Extras(prediction=Tracker(expected.token_ids[:20] + expected.token_ids[25:]))
+    )
+    request.siblings = [prompt + expected.token_ids[5:]]
+    (output,) = decoder.complete([request])
+    assert result(output) == result(expected)
+    assert output.stats.drafted > 0
 
 
 @pytest.mark.parametrize("weights", FORMATS)

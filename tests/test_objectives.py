@@ -7,7 +7,9 @@ import pytest
 import torch
 from scipy import special, stats
 from scipy.spatial import distance
+from tiny import VOCABULARY, reference, reference_logits
 
+from forerun.engine.loaded import LoadedModels
 from forerun.training.batches import Batch, Deck
 from forerun.training.decisions import fit, loss_of
 from forerun.training.divergences import DIVERGENCES, coarse_laws
@@ -15,6 +17,7 @@ from forerun.training.examples import Example, Verdicts
 from forerun.training.objective import Objective
 from forerun.training.optimiser import ScaledMuon
 from forerun.training.students.base import Round, Student
+from forerun.training.students.standalone import ModelStudent
 
 TOKENS, WIDTH, LENGTHS = 14, 5, (9, 7)
 
@@ -208,3 +211,20 @@ def test_a_deck_deals_every_example_once_a_pass_and_can_go_on():
     assert sorted(dealt[:10]) == sorted(dealt[10:]) == list(range(10)) and dealt[:10] != dealt[10:]
     assert [card.tokens for card in Deck(cards, (0,), dealt=12).deal(4)] == dealt[12:14]
     assert len(Deck([card._replace(states=np.zeros(30)) for card in cards], (0,)).deal(20)) == 3
+
+
+def test_each_exit_adds_the_loss_of_the_model_cut_off_there(deep):
+    rng, text = np.random.default_rng(0), list(range(40, 50))
+    target_probs = rng.dirichlet(np.ones(VOCABULARY), 6).astype(np.float32)  # after the tokens at 3 to 8
+    order = np.argsort(-target_probs, 1)[:, :-1].astype(np.int32)
+    states = np.zeros((len(text) - 1, 1), np.uint16)
+    example = Example(np.array(text, np.int32), states, order, np.take_along_axis(target_probs, order, 1))
+    batch, model, cut = Batch([example], torch.device("cpu")), LoadedModels(deep).model, reference(deep)
+    losses = []
+    for layers in (7, 3, 1):
+        cut.model.layers = cut.model.layers[:layers]
+        draft_probs = special.softmax(reference_logits(cut, text[:-1]), 1)
+        losses.append(sum(stats.entropy(target_probs[root - 3], draft_probs[root]) for root in batch.roots.tolist()))
+    student = ModelStudent(model, model, torch.device("cpu"), exits=[1, 3])
+    assert Objective(student, ())(batch).item() == pytest.approx(np.mean(losses), rel=1e-4)
+    assert losses[0] != pytest.approx(np.mean(losses), rel=1e-3)

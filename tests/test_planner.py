@@ -311,3 +311,70 @@ def test_explain_gives_costs_and_reasons(forerun, draft):
     assert all(
         words in printed for words in ("A pass of 1, 2, 4", "Drafting paid in", "draft-model costs", "of the steps: ")
     )
+
+
+class ForEachRequest(Source):
+    """A draft model whose step serves the whole batch. Its guess after a token is right if it is the next number."""
+
+    name = "for each request"
+
+    def __init__(self, machine, accuracies, seconds=0.02):
+        self.machine, self.accuracies, self.seconds, self.rng = machine, accuracies, seconds, random.Random(0)
+        self.cost_hint = CostHint(0.3 * seconds, 0.01 * seconds, 1e-9, 1e-9)
+
+    def guess(self, asks, count):
+        self.machine.spend(self.seconds * (1 + 0.03 * len(asks)))
+        answers = []
+        for subject, branch in asks:
+            accuracy = self.accuracies[subject.place % len(self.accuracies)]
+            following = (branch or subject.tokens)[-1] + (1 if self.rng.random() < accuracy else 2)
+            answers.append(Guesses([following % 200], [accuracy]))
+        return answers
+
+
+def run_batch(machine, drafter, batch, steps=150):
+    """Returns the speed-up over plain decoding of the same batch, and the mean guesses a step of each request."""
+    texts, start, drafted = [Text(range(20)) for _ in range(batch)], machine.now, np.zeros(batch)
+    for place, text in enumerate(texts):
+        text.place = place
+    for _ in range(steps):
+        before, outcomes = machine.now, []
+        trees = drafter.propose(texts)
+        drafting = machine.now - before
+        seconds = machine.spend(1 + machine.row * max(0, sum(map(len, trees)) - machine.free_rows))
+        for text, tree in zip(texts, trees, strict=True):
+            length = len(text.tokens)
+            following = [position % 200 for position in range(length, length + len(tree))]
+            text.tokens += following[: len(tree.path(following))]
+            outcomes.append(Outcome(text, tree, None, length))
+        drafter.observe(Step(outcomes, seconds, drafting))
+        drafted += [len(tree) - 1 for tree in trees]
+    for text in texts:
+        drafter.finish(text)
+    plain_rate = batch / (1 + machine.row * max(0, batch - machine.free_rows))
+    return sum(len(text.tokens) - 20 for text in texts) / (machine.now - start) / plain_rate, drafted / steps
+
+
+def test_drafts_shrink_as_the_batch_grows_and_stay_near_the_best_fixed_length():
+    lengths = []
+    for batch in (1, 4, 16, 32):
+        machine = Machine(free_rows=8, row=0.1)
+        source = ForEachRequest(machine, [0.7])
+        best = max(1, *(run_batch(machine, Chain([source], length), batch)[0] for length in (1, 2, 4, 7)))
+        planner = Planner(machine, [source])
+        run_batch(machine, planner, batch)  # it learns the costs
+        speed_up, drafted = run_batch(machine, planner, batch)
+        assert speed_up > 0.9 * best
+        lengths.append(drafted.mean())
+    assert lengths[0] > 4 and max(lengths[2:]) < 0.3
+    assert lengths[1] == pytest.approx(1, abs=0.3)  # four requests leave four rows free
+
+
+def test_rows_go_to_the_requests_whose_guesses_are_likeliest():
+    machine = Machine(free_rows=16, row=0.1)
+    source = ForEachRequest(machine, [0.95, 0.2])
+    planner = Planner(machine, [source])
+    run_batch(machine, planner, 8)
+    speed_up, drafted = run_batch(machine, planner, 8)
+    assert drafted[::2].min() > 2 * drafted[1::2].max() and drafted.sum() == pytest.approx(8, abs=1)  # the free rows
+    assert speed_up > 1.1 * max(run_batch(machine, Chain([source], length), 8)[0] for length in (1, 2, 4))

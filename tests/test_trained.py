@@ -10,7 +10,15 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from drafters import PROMPT, assert_logits_match, batch_of, edit_json, logits_in_the_engine, states_by_transformers
+from drafters import (
+    PROMPT,
+    ask_about_two_levels,
+    assert_logits_match,
+    batch_of,
+    edit_json,
+    logits_in_the_engine,
+    states_by_transformers,
+)
 from tiny import Scripted, Text, loop_of, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
@@ -21,6 +29,7 @@ from forerun.cli.main import run
 from forerun.drafting.base import Outcome, Step
 from forerun.drafting.growth.thompson import Thompson
 from forerun.drafting.trained.reading import Reading
+from forerun.drafting.trained.source import Trained
 from forerun.engine.loaded import LoadedModels
 from forerun.recipes.named.method import best_first, chain, part
 from forerun.training.plan import NETWORKS
@@ -39,7 +48,8 @@ SAMPLINGS = [
 def nothing_is_held(engine):
     models = engine._decoder.models
     backends = [models.target, *(own.backend for own in models._beside)]
-    readings = [getattr(own, "_readings", {}) for own in loop_of(engine).drafter.walk()]
+    readings = [own._readings for own in loop_of(engine).drafter.walk() if isinstance(own, Trained)]
+    assert readings
     return all(own.free_pages == own.total_pages for own in backends) and not any(readings)
 
 
@@ -169,13 +179,6 @@ def test_a_view_and_a_trained_drafter_may_take_turns(deep, trained, kind, monkey
     assert engine.explain().count(": drafted.") == 2 and nothing_is_held(engine)
 
 
-def ask_about_two_levels(account, search, ready, context):
-    """Whatever the clock says."""
-    picks = [pick for pick in search.picks if ready[pick.sequence] and len(pick.branch) < 2]
-    picks = [pick for pick in picks if len(pick.branch) < search.subjects[pick.sequence].depth_limit]
-    return [pick for pick in picks if account not in search.spot(pick).asked], 1e9
-
-
 def test_sampled_guesses_pass_the_audit(deep, trained, tmp_path):
     (tmp_path / "mine.toml").write_text(
         'verifier = "rejection"\n[drafter]\npart = "chain"\nlength = 3\nsources = [{part = "trained", sample = true}]'
@@ -204,6 +207,7 @@ def test_an_interrupt_while_drafting_leaves_other_requests_sound(deep, trained, 
         ):
             raise KeyboardInterrupt
 
+    interrupts = 0
     for _ in range(20):
         loop_of(engine).add(request := engine._decoder.request(PROMPT, sampling))
         while not request.finished:
@@ -212,10 +216,13 @@ def test_an_interrupt_while_drafting_leaves_other_requests_sound(deep, trained, 
             try:
                 loop_of(engine).step()
             except KeyboardInterrupt:
-                pass
+                interrupts += 1
             finally:
                 sys.settrace(None)
-        assert result(request.output) == result(expected)
+        assert result(request.output) == result(expected) and request.output.stats.drafted
+    assert interrupts >= 20
+    loop_of(engine).settle()  # the last step may have been interrupted
+    assert nothing_is_held(engine)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

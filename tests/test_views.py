@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from drafters import ask_about_two_levels
 from tiny import REAL_MODEL, Text, all_pages_free, loop_of, of_family, reference, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
@@ -150,12 +151,15 @@ MIXED = [
     [*(method.recipe for method in GROUPS["The target as its own drafter"]), *(Recipe(drafter=own) for own in MIXED)],
     ids=lambda recipe: recipe.name,
 )
-def test_views_never_change_the_answer(deep, recipe, memory):
+def test_views_never_change_the_answer(deep, recipe, memory, monkeypatch):
+    # A planner goes by the clock, so it is made to draft.
+    monkeypatch.setattr("forerun.planning.model_steps._worth_asking", ask_about_two_levels)
+    monkeypatch.setattr("forerun.planning.costs.PassCosts.row_prices", lambda *_: [0.0] * 128)
     prompts = [TEXT[:70], TEXT[:90], TEXT[100:]]
     engine, plain = Engine(deep, recipe, memory=memory), Engine(deep, "off")
-    assert list(map(result, engine.generate_batch(prompts, LONG))) == list(
-        map(result, plain.generate_batch(prompts, LONG))
-    )
+    outputs = engine.generate_batch(prompts, LONG)
+    assert list(map(result, outputs)) == list(map(result, plain.generate_batch(prompts, LONG)))
+    assert any("view" in source for output in outputs for source in output.stats.drafted_by)
     assert all_pages_free(engine)
 
 
