@@ -83,6 +83,8 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:  # a null character, which no path can hold
+        raise ForerunError(f"cannot read {str(path)!r}: it is not a path") from None
 
 
 def parse_json(text: str, origin: object) -> Any:
