@@ -49,11 +49,9 @@ def test_a_waiting_or_finished_request_holds_nothing_of_the_vocabularys_size(tin
     try:
         requests = [decoder.request("x", sampling) for _ in range(count)]
         waiting = tracemalloc.get_traced_memory()[0]
-        grammars = {id(r.sampler.constraint._grammar) for r in requests if r.sampler.constraint}
         decoder.complete(requests)
         gc.collect()
         finished = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
     assert max(waiting, finished) / count < vocabulary / 2
-    assert len(grammars) <= 1

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 from forerun.backends.base import Cache
 from forerun.engine.extras import Extras
@@ -16,7 +15,7 @@ from forerun.models.generation_rules import generation_rules
 from forerun.models.inputs import Reading
 from forerun.models.model import Model
 from forerun.models.reader import check_ids
-from forerun.models.reasoning import Thinking, find_thinking
+from forerun.models.reasoning import find_thinking
 from forerun.sampling import logprobs
 from forerun.sampling.constraint import Grammar
 from forerun.sampling.finite import NotFiniteError, check_finite, is_finite
@@ -25,8 +24,6 @@ from forerun.sampling.logit_rules import logit_rules_for
 from forerun.sampling.options import Sampling
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats
-
-_grammars_in_use: WeakValueDictionary[tuple[Model, str, Thinking | None], Grammar] = WeakValueDictionary()
 
 
 class Request:
@@ -54,7 +51,7 @@ class Request:
             sampling = replace(sampling, min_tokens=min(model_rules.min_length, self.longest) - self.prompt_length)
         grammar = extras.grammar
         if grammar is None and (rules := answer_rules(sampling)):
-            grammar = _shared_grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat))
+            grammar = Grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat), extras.owner)
         logit_rules = logit_rules_for(model_rules, reading, self.longest, has_grammar=grammar is not None)
         if logit_rules and logit_rules.opening:
             if grammar:
@@ -119,8 +116,10 @@ class Request:
         cached, length = len(self.cache.tokens), len(self.tokens)
         if self.started is None:
             self.started, self.stats.cached_tokens = now, cached
+        # Each node of a draft needs a mask, and costly ones would hold up the other requests.
+        has_costly_masks = self.sampler.constraint is not None and self.sampler.constraint.is_costly
         # The first token never waits for a drafter.
-        decoding = self.speculates and self.generated > 0 and cached + grant.rows == length
+        decoding = self.speculates and not has_costly_masks and self.generated > 0 and cached + grant.rows == length
         self.depth_limit, self.node_limit = self.longest - length - 1 if decoding else 0, grant.nodes
         return self.depth_limit > 0 and self.node_limit > 0
 
@@ -259,15 +258,6 @@ class Request:
         self.sampler.release()
         self._text = None
         self._pieces = []
-
-
-def _shared_grammar(model: Model, rules: str, thinking: Thinking | None) -> Grammar:
-    """The requests of a batch compile their schema once, and hold one copy of it while they wait."""
-    key = (model, rules, thinking)
-    grammar = _grammars_in_use.get(key)
-    if grammar is None:
-        grammar = _grammars_in_use[key] = Grammar(model, rules, thinking)
-    return grammar
 
 
 def _tally(counts: dict[str, list[int]], tree: DraftTree, node: int) -> None:
