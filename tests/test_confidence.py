@@ -5,10 +5,11 @@ import pytest
 from tiny import VOCABULARY, Text, loop_of, reference, reference_logits
 
 from forerun import Engine, Recipe, Sampling
-from forerun.drafting.base import Ask, Source
+from forerun.drafting.base import Ask, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.growth.adaptive import FannedChain
 from forerun.drafting.growth.chain import Chain
+from forerun.drafting.tables import TableSource
 from forerun.recipes.named.method import part
 
 SEEDS = range(100)
@@ -46,8 +47,17 @@ def test_svip_stops_by_the_drafters_entropy(probs, temperature, length):
     assert {len(tree) - 1 for tree in trees(Chain([Model(probs)], 5, entropy=0.6), temperature)} == {length}
 
 
-def test_a_chain_ends_with_the_first_token_that_is_unlikely_to_the_drafter():
-    chains = [tree.tokens[1:] for tree in trees(Chain([Model([0.5, 0.3, 0.2])], 50, confidence=0.4))]
+class Table(TableSource):
+    def __init__(self, probs):
+        self.probs = probs
+
+    def look_up(self, subject, branch):
+        return Guesses(list(range(len(self.probs))), self.probs)
+
+
+@pytest.mark.parametrize("source", [Model, Table])
+def test_a_chain_ends_with_the_first_token_that_is_unlikely_to_the_drafter(source):
+    chains = [tree.tokens[1:] for tree in trees(Chain([source([0.5, 0.3, 0.2])], 50, confidence=0.4))]
     assert all(set(tokens[:-1]) <= {0} and tokens[-1] != 0 for tokens in chains)
     assert max(map(len, chains)) > 3
 
