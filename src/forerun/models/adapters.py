@@ -6,7 +6,8 @@ import re
 from forerun.errors import ForerunError
 from forerun.files import read_json_object
 from forerun.models.repository import ADAPTER, Repository
-from forerun.models.safetensors_files import has_weights, tensors_in
+from forerun.models.safetensors_files import has_weights
+from forerun.models.tensors import tensors_in
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # PEFT saves these matrices whole once tokens have been added. They have a row for each token.

@@ -8,6 +8,7 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.files import read_json_object
 from forerun.models.adapters import adapted_vocab_size, find_base
 from forerun.models.config import Config, check_causal, parse_config, parse_model_config
+from forerun.models.damage import check_not_zeroed
 from forerun.models.generation_config import read_generation_config
 from forerun.models.gguf import decoder as gguf_decoder
 from forerun.models.gguf.files import find_files, is_gguf
@@ -129,6 +130,7 @@ class Model:
         parts = list(map(read_gguf, paths))
         metadata = parts[0][0]
         tensors = by_name(item for _, part in parts for item in part.items())
+        check_not_zeroed(tensors)
         try:
             self._config = parse_config(gguf_decoder.as_config(metadata, tensors))
             named = gguf_decoder.renamed(metadata, tensors, self._config)

@@ -7,8 +7,7 @@ from forerun.errors import ForerunError
 from forerun.files import read_json_object
 from forerun.models.repository import Repository
 from forerun.models.tensor_names import by_name, is_harmless
-from forerun.models.tensors import Checkpoint, Tensor
-from forerun.stored import read_header
+from forerun.models.tensors import Checkpoint, tensors_in
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LONGEST_NAME = 255  # in bytes, on the usual file systems
@@ -43,19 +42,6 @@ def shard_names(repository: Repository) -> list[str]:
 
 def has_weights(repository: Repository) -> bool:
     return bool(_named_weights(repository)) or repository.has(SINGLE) or repository.has(INDEX)
-
-
-def tensors_in(path: Path) -> dict[str, Tensor]:
-    try:
-        header, start = read_header(path)
-    except ForerunError as error:
-        raise ForerunError(f"{error}: download it again") from None
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        begin, end = entry["data_offsets"]
-        tensors[name] = Tensor(path, start + begin, entry["dtype"].lower(), tuple(entry["shape"]), end - begin)
-    return tensors
 
 
 def _named_weights(repository: Repository) -> str | None:

@@ -15,7 +15,7 @@ from forerun.files import read_json_object
 from forerun.models.adapters import ADAPTER_WEIGHTS
 from forerun.models.model import Model
 from forerun.models.repository import ADAPTER, Repository
-from forerun.models.safetensors_files import tensors_in
+from forerun.models.tensors import tensors_in
 from forerun.models.transformers_config import read_transformers_config
 
 # Settings of a config.json that change the answer and leave every tensor's shape as it is.
