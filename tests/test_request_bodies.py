@@ -30,8 +30,18 @@ JSON = st.recursive(
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", 1]}}, "required": ["a"]}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 SHARED = {
-    **{"n": 2, "seed": 1, "temperature": 0.5, "top_p": 0.9, "top_k": 3, "min_tokens": 1, "stop": ["a"]},
-    **{"stop_token_ids": [1], "logit_bias": {"1": 1}, "repetition_penalty": 1.1, "cache_salt": "s", "stream": True},
+    "n": 2,
+    "seed": 1,
+    "temperature": 0.5,
+    "top_p": 0.9,
+    "top_k": 3,
+    "min_tokens": 1,
+    "stop": ["a"],
+    "stop_token_ids": [1],
+    "logit_bias": {"1": 1},
+    "repetition_penalty": 1.1,
+    "cache_salt": "s",
+    "stream": True,
     "stream_options": {"include_usage": True},
     "prediction": {"type": "content", "content": "abc"},
 }
