@@ -37,8 +37,7 @@ def answer_rows(asker: Asker, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple
         order = by_prefix([call.requests[0].tokens for _, _, call in window.values()], loop.backend.page_slots)
         for place in order:
             running.append(window.pop(place))
-            for request in running[-1][2].requests:
-                loop.add(request)
+            loop.add(*running[-1][2].requests)
             yield from step_until(MOST_RUNNING - 1)
 
     window: dict[int, _Prepared] = {}
