@@ -23,6 +23,8 @@ class Stats:
     drafted_by: dict[str, list[int]] = field(default_factory=dict)
     accepted_by: dict[str, list[int]] = field(default_factory=dict)
     """For each source, counts by depth in the tree, from 1."""
+    preemptions: int = 0
+    """Times that it had to give up its pages, and compute them again."""
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class _Detokenizer:
         self._bytes = codecs.getincrementaldecoder("utf-8")(errors="replace")
         recent = [token for token in prompt[-_LOOKBEHIND:] if not self._is_hidden(token)]
         self._has_begun = bool(recent)
+        self._window: list[int] = []  # recent tokens of whole characters
+        self._window_text = ""
         self._set_window([token for token in recent if _is_text(tokenizer.token_bytes(token))])
 
     def push(self, token: int) -> str:

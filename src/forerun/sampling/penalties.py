@@ -1,7 +1,9 @@
 """Repetition, presence and frequency penalties along a branch of a draft tree."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,28 @@ from forerun.sampling.options import Sampling
 from forerun.tree import Branch, Floats
 
 Ints = NDArray[np.intp]
+
+
+class _Tally(NamedTuple):
+    """The output's distinct tokens. It is replaced whole, so that an interrupt cannot leave it half updated."""
+
+    length: int  # of the text that has been counted
+    tokens: Ints
+    counts: Ints
+    places: dict[int, int]  # of each token in those two
+
+    def with_more(self, more: Sequence[int]) -> tuple[Ints, Ints]:
+        """The tokens and counts if `more` followed."""
+        counts = self.counts.copy()
+        unseen: Counter[int] = Counter()
+        for token in more:
+            if token in self.places:
+                counts[self.places[token]] += 1
+            else:
+                unseen[token] += 1
+        if not unseen:
+            return self.tokens, counts
+        return np.concatenate([self.tokens, list(unseen)]), np.concatenate([counts, list(unseen.values())])
 
 
 class Penalties:
@@ -24,13 +48,13 @@ class Penalties:
         self._options = options
         self._tokens = tokens
         self._prompt_length = len(tokens)
-        # The length of the text that has been counted, its output's distinct tokens, and their counts.
-        # They are replaced together, so that an interrupt cannot leave them at odds.
-        self._counted: tuple[int, Ints, Ints] = len(tokens), np.empty(0, np.intp), np.empty(0, np.intp)
+        self._tally = _Tally(len(tokens), np.empty(0, np.intp), np.empty(0, np.intp), {})
 
     def apply(self, logits: Floats, branch: Branch) -> None:
         options = self._options
-        generated, counts = self._counts(branch)
+        if self._tally.length < len(self._tokens):
+            self._catch_up()
+        generated, counts = self._tally.with_more(branch)
         if options.repetition_penalty != 1:
             if self.window:
                 seen = np.array([*self._tokens[-self.window :], *branch][-self.window :])
@@ -47,24 +71,9 @@ class Penalties:
     def _prompt(self) -> Ints:
         return np.unique(self._tokens[: self._prompt_length])
 
-    def _counts(self, branch: Branch) -> tuple[Ints, Ints]:
-        length, tokens, counts = self._counted
-        if length < len(self._tokens):
-            tokens, counts = _with_more(tokens, counts, self._tokens[length:])
-            self._counted = len(self._tokens), tokens, counts
-        return _with_more(tokens, counts, branch) if branch else (tokens, counts)
-
-
-def _with_more(tokens: Ints, counts: Ints, more: list[int] | Branch) -> tuple[Ints, Ints]:
-    """New arrays, in which `more` is counted too."""
-    counts = counts.copy()
-    unseen = Counter[int]()
-    for token in more:
-        places = np.flatnonzero(tokens == token)
-        if len(places):
-            counts[places[0]] += 1
-        else:
-            unseen[token] += 1
-    if not unseen:
-        return tokens, counts
-    return np.concatenate([tokens, list(unseen)]), np.concatenate([counts, list(unseen.values())])
+    def _catch_up(self) -> None:
+        old = self._tally
+        tokens, counts = old.with_more(self._tokens[old.length :])
+        new_places = {int(tokens[place]): place for place in range(len(old.tokens), len(tokens))}
+        places = old.places | new_places if new_places else old.places
+        self._tally = _Tally(len(self._tokens), tokens, counts, places)
