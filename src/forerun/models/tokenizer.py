@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from forerun.errors import ForerunError, TooLongError, first_line
 from forerun.files import read_text
 from forerun.models.chat_template import ChatTemplate, Message, check_messages
-from forerun.models.control_tokens import ANSWER_MARKERS, ControlTokens, is_control, unescape
+from forerun.models.control_tokens import ANSWER_MARKERS, BREAK, ControlTokens, is_control
 from forerun.models.repository import Repository
 from forerun.models.text_encoder import TextEncoder
 from forerun.models.tokenizer_config import apply_settings, named_templates, named_tokens, read_settings
@@ -176,7 +176,8 @@ class Tokenizer:
         check_messages(messages)
         escaped_inputs = self._control.escape_chat(messages, variables)
         escaped = render(*escaped_inputs)
-        _check_text(unescape(escaped), context)
+        _check_length(len(escaped) - escaped.count(BREAK) * len(BREAK), context)
+        _check_unicode(escaped)
         if self._control.hides_tokens(escaped):
             tokens = self._text_encoder.encode(self._control.split(escaped))
         else:
@@ -203,9 +204,6 @@ class Tokenizer:
         """As encode_all does, for a client's text."""
         _check_text(text, context)
         return self.encode_all([text])[0]
-
-    def encode_text(self, text: str, context: int, add_special_tokens: bool) -> list[int]:
-        return self.encode_answer(text, context)
 
     def encode_raw(self, texts: list[str]) -> list[list[int]]:
         """Parts of a raw prompt, which may write control tokens. No start token is added."""
@@ -298,12 +296,20 @@ def check_message_count(count: int, context: int) -> None:
 
 
 def _check_text(text: str, context: int) -> None:
+    _check_length(len(text), context)
+    _check_unicode(text)
+
+
+def _check_length(characters: int, context: int) -> None:
     most = max(CHARACTERS_PER_TOKEN * context, _CHARACTERS_ALWAYS_TAKEN)
-    if len(text) > most:
+    if characters > most:
         raise TooLongError(
             f"the prompt is far longer than the context of {context} tokens, at over {most} characters: "
             "shorten the prompt"
         )
+
+
+def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
