@@ -130,7 +130,7 @@ def test_a_mask_that_kills_its_process_fails_that_grammar_alone(model, monkeypat
     assert allowed(Grammar(model, "answer: /a+/", None)) == {ord("a")}
 
 
-def test_a_slow_mask_ends_its_request_and_no_other(target):
+def test_a_mask_that_is_too_complex_ends_its_request_and_no_other(target):
     engine = Engine(target, "off")
     samplings = [Sampling(regex="b|c(a{1000}){1000}", logit_bias={ord("c"): 100}), Sampling(regex="yes")]
     slow, ordinary = (engine._decoder.request("x", sampling) for sampling in samplings)
@@ -138,6 +138,34 @@ def test_a_slow_mask_ends_its_request_and_no_other(target):
     with pytest.raises(ForerunError, match="cannot be enforced"):
         engine._decoder.complete([slow])
     assert engine.generate("x", samplings[1]).text == "yes"
+
+
+@pytest.mark.parametrize("seconds", [1000, 0.1], ids=["one mask", "on average"])
+def test_slow_masks_end_their_process(seconds):
+    script = f"""if True:
+        import time
+        from unittest.mock import Mock
+        from forerun.sampling import grammar_worker
+
+        def compute_bitmask():
+            end = time.process_time() + {seconds}
+            while time.process_time() < end:
+                pass
+            return b""
+
+        matcher = Mock(compute_bitmask=compute_bitmask, try_consume_tokens=len, is_error=lambda: False)
+        engine = Mock(recv_bytes=Mock(side_effect=[grammar_worker.SEQUENCE.pack(0)] * 20))
+        grammar_worker._serve_masks(engine, Mock(deep_copy=lambda: matcher))
+    """
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == -signal.SIGPROF
+
+
+def test_a_grammar_says_when_its_masks_are_too_costly_for_drafts(model):
+    constraint = Constraint(Grammar(model, "answer: /b+|c(a{1000}){1000}/", None), [0])
+    constraint.allowed(tuple(b"b"))
+    assert not constraint.is_costly
+    constraint.allowed(tuple(b"c"))
+    assert constraint.is_costly or constraint.failure
 
 
 def test_processes_are_few_and_a_grammar_that_loses_its_own_goes_on(model, monkeypatch):

@@ -156,6 +156,7 @@ def test_too_many_messages_are_refused_before_any_is_checked():
         ({"prompt": [[1] * 1000] * 64, "echo": True, "logprobs": 20}, "more than 1,000,000 log-probabilities"),
         ({"logprobs": 20, "n": 128, "max_tokens": 1000}, "more than 1,000,000 log-probabilities"),
         ({"logit_bias": {"0" * zeros + str(t): 1 for zeros in range(9) for t in range(258)}, "n": 128}, "logit_bias's"),
+        ({"logit_bias": {"1": 101}}, "from -100 to 100"),
         ({"stop_token_ids": [1] * 65}, "more than 64"),
         ({"response_format": {"type": "json_schema", "schema": {}}}, 'write response_format as .*"json_schema": {"sch'),
         ({"response_format": {"type": "json_schema", "json_schema": {"shema": {}}}}, r"did you mean schema\?"),

@@ -48,6 +48,14 @@ def _at_most(count: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _biases(given: Any) -> Any:
+    """Stops at the first mistake, where pydantic would describe them all."""
+    for bias in given.values() if isinstance(given, dict) else ():
+        if type(bias) not in (int, float) or not -100 <= bias <= 100:
+            raise ValueError("each bias must be a number from -100 to 100")
+    return given
+
+
 def _listed(value: Any) -> Any:
     return [value] * bool(value) if isinstance(value, str) else value
 
@@ -115,7 +123,7 @@ class Body(Fields):
     top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_biases)] | None = None
     seed: Integer | None = None
     stop: Annotated[list[Stop], _at_most(limits.STOPS), BeforeValidator(_listed)] | None = None
     response_format: ResponseFormat | None = None

@@ -44,6 +44,8 @@ class CompletionCall(Call):
         self._choices: list[_Choice] = []
         grammars = {}
         for prompt in prompts:
+            if isinstance(prompt, list):  # so that millions of ids are refused before each is looked at
+                check_prompt(prompt, self._model.vocab_size, self._context)
             tokens = self._tokenizer.encode(prompt, self._context)
             check_prompt(tokens, self._model.vocab_size, self._context)
             if (thinking := find_thinking(self._tokenizer, tokens, chat=False)) not in grammars:
@@ -114,7 +116,7 @@ class CompletionCall(Call):
 
 def _as_list(prompt: Any, samples: int) -> list[str | list[int]]:
     def is_one(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
 
     if is_one(prompt):
         return [prompt]

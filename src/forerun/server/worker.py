@@ -73,7 +73,7 @@ class Worker:
             self.check_running()
             for request in job.requests:
                 self._jobs[request] = job
-                self._loop.add(request)
+            self._loop.add(*job.requests)
             self._changed.notify()
 
     def _run(self) -> None:
