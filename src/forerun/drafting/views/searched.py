@@ -19,6 +19,7 @@ from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
 from forerun.drafting.views.search import SkipSearch
 from forerun.errors import ForerunError, check_integer
 from forerun.files import atomic_writer, cache_folder, read_json_object
+from forerun.models.identity import model_identity
 from forerun.models.model import Model
 from forerun.prompts.reader import read_rows
 from forerun.tree import Floats
@@ -65,7 +66,7 @@ class Searched(ViewSource):
 
     def _find(self, examples: Sequence[_Example]) -> View:
         texts = [[*each.prompt, *each.answer][-_LONGEST:] for each in examples[:_SCORED_EXAMPLES]]
-        setup = VERSION, self._model.name, self.views.layers, self.views.backend.weights, texts, self._trials
+        setup = VERSION, model_identity(self._model), self.views.layers, self.views.backend.weights, texts, self._trials
         path = (
             cache_folder() / "skips" / f"{hashlib.sha256(repr(setup).encode(errors='replace')).hexdigest()[:24]}.json"
         )
