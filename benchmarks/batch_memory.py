@@ -1,7 +1,8 @@
 """Whether ten times the rows in `forerun batch` stay within the memory budget, with a repetition penalty or a schema.
 
 The model is tiny and random, with a real model's vocabulary, so that what each request holds is what shows.
-Each job is the command in a process of its own. A job of one row gives what starting costs.
+Each job is the command in a process of its own. A job of one row gives what starting costs. The default budget
+is so small that the smaller job already fills the KV cache, so whatever the larger one adds lies outside the budget.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def peak_megabytes(folder: Path, rows: int, options: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=500)
-    parser.add_argument("--budget", type=int, default=300, help="--memory, in megabytes")
+    parser.add_argument("--budget", type=int, default=32, help="--memory, in megabytes")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     sizes = (1, arguments.rows, 10 * arguments.rows)
@@ -66,10 +67,10 @@ def main() -> None:
         for case, options in CASES.items():
             peaks = [peak_megabytes(folder, rows, [*engine, *options]) for rows in sizes]
             print(f"| {case} |", " | ".join(f"{peak:.0f}" for peak in peaks), "|", flush=True)
-            if peaks[-1] - peaks[0] > arguments.budget:
+            if peaks[2] - peaks[1] > arguments.budget:
                 over_budget.append(case)
     if over_budget:
-        sys.exit(f"The largest job took more than the budget beyond one row's: {', '.join(over_budget)}")
+        sys.exit(f"Ten times the rows added more than the budget: {', '.join(over_budget)}")
 
 
 if __name__ == "__main__":
