@@ -26,6 +26,7 @@ class Contender:
     key: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict)  # added to each body
     salted: bool = False  # it honours cache_salt
+    process_id: int | None = None  # if the benchmark started it
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,6 @@ def own_server(name: str, arguments: Sequence[str]) -> Iterator[Contender]:
             else:
                 raise ForerunError(line.strip().removeprefix("forerun: "))
             threading.Thread(target=sys.stderr.writelines, args=[child.stderr], daemon=True).start()
-            yield Contender(name, ready[1], key, salted=True)
+            yield Contender(name, ready[1], key, salted=True, process_id=child.pid)
         finally:
             child.kill()

@@ -33,6 +33,7 @@ class _Beside(NamedTuple):
     name: str
     backend: Backend | TrainedBackend
     page_bytes: int
+    cost_hint: CostHint
 
 
 class LoadedModels:
@@ -132,9 +133,11 @@ class LoadedModels:
         return self.loader.cost_hint
 
     def cost_file(self) -> Path | None:
-        setup = processor_name(), _core.instruction_set(), self.pool.threads, self.model.name, self.packed
+        """Timings follow from the models' sizes, which their cost hints stand for, and not from their values."""
+        target = self.model.name, self.packed, self.loader.cost_hint
+        setup = processor_name(), _core.instruction_set(), self.pool.threads, target
         placement = self.loader.name, self.loader.accelerator
-        drafts = [each.name for each in self._beside]
+        drafts = [(each.name, each.cost_hint) for each in self._beside]
         name = hashlib.sha256(repr((setup, placement, drafts)).encode(errors="replace")).hexdigest()[:24]
         return cache_folder() / "costs" / f"{name}.json"
 
@@ -170,7 +173,9 @@ class LoadedModels:
             plan = self.loader.plan_trained(drafter, weights)
             pages = max(1, self._pages_beside(self._page_bytes + plan.page_bytes))
             backend = plan.start(pages, self._idle_pages(pages))
-            self._beside.append(_Beside(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.page_bytes))
+            self._beside.append(
+                _Beside(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.page_bytes, plan.cost_hint)
+            )
             self._trained[weights], self.given.used = (backend, plan.cost_hint), True
         return self._trained[weights]
 
@@ -218,7 +223,7 @@ class LoadedModels:
         backend = loader.start(pages, self._idle_pages(pages))
         if backend.shapes == "roots":
             raise ForerunError(f"{draft.name} cannot take back a guess, so it cannot draft: choose another")
-        self._beside.append(_Beside(f"{draft.name} {weights}", backend, loader.page_bytes))
+        self._beside.append(_Beside(f"{draft.name} {weights}", backend, loader.page_bytes, loader.cost_hint))
         return backend
 
     def _pages_beside(self, page_bytes: int) -> int:

@@ -52,7 +52,9 @@ class Roster:
             if grant is None:
                 if turns and request is turns[0].request:
                     self._passes_yielded[request] = self._passes_yielded.get(request, 0) + 1
-                self.preemptions += request not in opened
+                if request not in opened:
+                    self.preemptions += 1
+                    request.stats.preemptions += 1
                 self._release(request)
             elif grant.rows:
                 batch.append((request, grant))
