@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import os
 import re
@@ -15,8 +16,10 @@ from tiny import REAL_MODEL
 from forerun import Engine, Recipe, Sampling, parts
 from forerun.cli.commands import app
 from forerun.cli.main import run
+from forerun.models.generation_rules import UNSUPPORTED, GenerationRules
 from forerun.recipes.build import LENT
 from forerun.recipes.registry import PARTS, TERMS, VERIFIERS
+from forerun.sampling.defaults import DEFAULTS, SEARCHES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,9 +32,11 @@ def blocks(language):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda _: "example")
-def test_python_examples_run(code):
+def test_python_examples_run(code, capsys):
     names = {}
     exec(code.replace("1.7B", "135M"), names)
+    if "France" in code:
+        assert capsys.readouterr().out.startswith("The capital of France is Paris. (")
     assert names["engine"].generate("One, two,", Sampling(temperature=0, max_tokens=1)).text == " three"
 
 
@@ -63,6 +68,18 @@ def test_the_docs_teach_every_exported_name():
         assert set(module.__all__) <= set(taught)
 
 
+def test_every_key_of_a_generation_config_is_listed():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/models.md").read_text()))
+    followed = {field.name for field in dataclasses.fields(GenerationRules)} - {"bias_after"}
+    assert {*DEFAULTS, *SEARCHES, *UNSUPPORTED, *followed} <= listed
+
+
+def test_every_environment_variable_is_listed():
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    listed = re.findall(r"^\| `(FORERUN_\w+)`", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r'"(FORERUN_\w+)"', source)) == set(listed)
+
+
 def test_the_drawn_layers_are_those_that_are_checked():
     layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
     (drawing,) = blocks("mermaid")
@@ -70,7 +87,7 @@ def test_the_drawn_layers_are_those_that_are_checked():
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             titles = re.findall("^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in titles)], page
@@ -85,10 +102,22 @@ def test_a_shell_completes_commands_options_and_recipes():
     assert complete("forerun chat --speculate medu") == ["medusa"] == complete("forerun train medu")
 
 
-def test_the_recipe_file_loads(target, draft, tmp_path):
+def test_the_recipe_file_drafts_with_or_without_a_draft_model(target, draft, tmp_path):
     (tmp_path / "mine.toml").write_text(*blocks("toml"))
     output = Engine(target, "mine.toml", draft).generate("x", Sampling(min_tokens=9, max_tokens=9))
     assert len(output.stats.drafted_by["draft-model"]) == 3
+    output = Engine(target, "mine.toml").generate("x", Sampling(min_tokens=32, max_tokens=32, temperature=0))
+    assert output.stats.drafted_by["recycling"]
+
+
+def test_the_replay_example_needs_no_draft_model(forerun, target, tmp_path):
+    page = (ROOT / "docs/auto.md").read_text()
+    record, replay = commands(page)
+    (tmp_path / "p.txt").write_text("abcabc\n")
+    (tmp_path / "costs.json").write_text(*re.findall("```json\n(.*?)```", page, re.DOTALL))
+    forerun(*record, "--prompts", "p.txt", "--max-tokens", 8)
+    printed = forerun(*replay, "--costs", "costs.json").out
+    assert set(replay[-1].split(",")) <= set(printed.split())
 
 
 @pytest.mark.parametrize("code", [code for code in blocks("py") if "Recipe(" in code], ids=lambda _: "example")
@@ -114,12 +143,12 @@ def test_every_part_and_setting_is_listed():
         assert settings <= set(re.findall(r"`(\w+)", row)), name
 
 
-def test_the_new_parts_are_short_and_pass_the_audit(forerun, draft, tmp_path):
+def test_the_new_parts_are_short_and_pass_the_audit(forerun, tmp_path):
     page = (ROOT / "docs/extending.md").read_text()
     (tmp_path / "p.txt").write_text("abcabc\nhello\n")
     commands = re.findall(r"forerun audit (--\w+) (\w+\.py)(:\w+)", page)
     for code, (option, file, name) in zip(re.findall("```python\n(.*?)```", page, re.DOTALL), commands, strict=True):
         assert len(code.splitlines()) < 50
         (tmp_path / file).write_text(code[: code.rindex("engine = ")])
-        printed = forerun("audit", option, file + name, "--draft", draft, "--tokens", 500, "--prompts", "p.txt").out
+        printed = forerun("audit", option, file + name, "--tokens", 500, "--prompts", "p.txt").out
         assert {line.split()[0] for line in printed.splitlines()} == {"holds"}
