@@ -241,6 +241,23 @@ def test_an_adapter_with_a_config_and_no_other_weights_adapts_the_model_that_it_
         load(altered(tmp_path / "adapter", tmp_path, rope_parameters={"rope_type": "linear", "factor": 2.0}))
 
 
+OWN_TEMPLATE = "<think>{{ messages[0].content }}"
+OWN_SETTINGS = {"chat_template": OWN_TEMPLATE, "added_tokens_decoder": {VOCABULARY: {"content": "<think>"}}}
+
+
+@pytest.mark.parametrize(
+    ("filename", "content", "expected"),
+    [
+        ("chat_template.jinja", OWN_TEMPLATE, list(b"<think>a")),
+        ("tokenizer_config.json", json.dumps(OWN_SETTINGS), [VOCABULARY, ord("a")]),
+    ],
+)
+def test_an_adapter_without_a_tokenizer_json_keeps_its_own_template(target, tmp_path, filename, content, expected):
+    adapt(target, tmp_path / "adapter")
+    (tmp_path / "adapter" / filename).write_text(content)
+    assert Model(tmp_path / "adapter").tokenizer.encode([{"role": "user", "content": "a"}]) == expected
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize(

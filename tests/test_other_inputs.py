@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import soundfile
 import torch
@@ -17,6 +18,8 @@ from forerun.drafting.base import Ask
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.sources.input_copy import InputCopy
 from forerun.models.inputs import Attachment, Reading
+from forerun.models.model import Model
+from forerun.models.reader import Reader
 
 GREEDY = Sampling(temperature=0, max_tokens=21, min_tokens=21, repetition_penalty=1.3)
 LENGTHS = {"max_new_tokens": 21, "min_new_tokens": 21, "repetition_penalty": 1.3}
@@ -160,6 +163,16 @@ def test_a_text_drafter_serves_a_model_of_images(llava, target, forerun, monkeyp
             engine.generate([{"role": "user", "content": [{"type": "image", **part}]}])
     with pytest.raises(ForerunError, match="does not take images"):
         Engine(target).generate(prompts[0])
+
+
+def test_an_adapters_template_holds_for_images_too(llava):
+    model, processor = llava
+    model.name_or_path = "llava"
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained("adapter")
+    Path("adapter/chat_template.jinja").write_text(processor.chat_template + "own")
+    Image.new("RGB", (30, 30)).save("black.png")
+    prompt = [{"role": "user", "content": [{"type": "image", "path": "black.png"}]}]
+    assert Reader(Model("adapter")).read(prompt, 512).tokens == [IMAGE] * 196 + list(b":own")
 
 
 def test_requests_keep_their_own_positions_in_qwens_vision_model(target, tmp_path):

@@ -80,6 +80,21 @@ def test_an_old_sentencepiece_file_gives_transformers_ids(model_type, options):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"legacy": True}])
+def test_code_llamas_old_file_gives_transformers_ids(options):
+    assert_as_in_transformers(written(old_sentencepiece(), {"tokenizer_class": "CodeLlamaTokenizer", **options}))
+
+
+def test_flan_t5s_file_makes_no_token_of_a_last_space():
+    pieces = ["<pad>", "</s>", "<unk>", "\u2581", "\u2581a", "\u2581b"]
+    codec = tokenizers.Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
+    codec.pre_tokenizer = pre_tokenizers.Metaspace()
+    codec.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    ours = written(codec, {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}, "t5")
+    theirs = transformers.AutoTokenizer.from_pretrained("model")
+    assert ours.encode("a b ") == theirs.encode("a b ") == [4, 5, 1]
+
+
 def test_berts_options_give_transformers_ids():
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_letters]
     codec = tokenizers.Tokenizer(models.WordPiece({piece: token for token, piece in enumerate(pieces)}))
@@ -141,7 +156,7 @@ def test_the_template_for_tools_has_its_own_file():
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "LFS pointer: download it again"),
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "LFS pointer.*download it again"),
         ("<html>Not found</html>", "leaves out the messages: download it again"),
     ],
 )

@@ -116,14 +116,10 @@ class Model:
         if self.adapter:
             self.vocab_size = adapted_vocab_size(self.adapter) or self.vocab_size
         self.declared_format = "f32" if (raw.get("dtype") or raw.get("torch_dtype")) == "float32" else "bf16"
-        self.tokenizer = read_tokenizer(self._holder_of("tokenizer.json"))
-        self.generation_config = read_generation_config(self._holder_of("generation_config.json"), raw)
+        self.tokenizer = read_tokenizer(repository, self.adapter)
+        holder = self.adapter if self.adapter and self.adapter.has("generation_config.json") else repository
+        self.generation_config = read_generation_config(holder, raw)
         self._listed_ends = self.generation_config.get("eos_token_id", raw.get("eos_token_id"))
-
-    def _holder_of(self, filename: str) -> Repository:
-        """An adapter's own file comes before its base model's."""
-        assert self.repository
-        return self.adapter if self.adapter and self.adapter.has(filename) else self.repository
 
     def _open_gguf(self, name: str | os.PathLike[str]) -> None:
         self.name, paths = os.fspath(name), find_files(name)

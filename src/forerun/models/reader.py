@@ -12,6 +12,7 @@ from forerun.models.inputs import Attachment, Reading
 from forerun.models.model import Model
 from forerun.models.sound import read_sound
 from forerun.models.tokenizer import Prompt as TextPrompt
+from forerun.models.tokenizer_config import read_template_files
 
 Prompt = TextPrompt | os.PathLike[str]
 _PROCESSOR_FILES = (
@@ -72,9 +73,13 @@ class Reader:
             repository.fetch(name, missing_ok=True)
         kind = transformers.AutoFeatureExtractor if self._model.traits.sound_bins else transformers.AutoProcessor
         try:
-            return kind.from_pretrained(repository.folder, trust_remote_code=False)
+            processor = kind.from_pretrained(repository.folder, trust_remote_code=False)
         except Exception as error:  # each processor raises its own
             raise ForerunError(f"cannot load the processor of {self._model.name}: {first_line(error)}") from None
+        adapter = self._model.adapter
+        if adapter and (template := read_template_files(adapter).get("default")):
+            processor.chat_template = template
+        return processor
 
 
 def check_prompt(prompt: Sequence[int], vocab_size: int, context: int) -> None:

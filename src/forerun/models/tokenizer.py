@@ -20,7 +20,13 @@ from forerun.models.chat_template import ChatTemplate, Message, check_messages
 from forerun.models.control_tokens import ANSWER_MARKERS, BREAK, ControlTokens, is_control
 from forerun.models.repository import Repository
 from forerun.models.text_encoder import TextEncoder
-from forerun.models.tokenizer_config import apply_settings, named_templates, named_tokens, read_settings
+from forerun.models.tokenizer_config import (
+    apply_settings,
+    named_templates,
+    named_tokens,
+    read_settings,
+    read_template_files,
+)
 
 Prompt = str | Sequence[Message] | Sequence[int]
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -274,7 +280,10 @@ class NoText(Tokenizer):
         return " " * len(tokens)
 
 
-def read_tokenizer(repository: Repository) -> Tokenizer:
+def read_tokenizer(repository: Repository, adapter: Repository | None = None) -> Tokenizer:
+    """An adapter may bring a whole tokenizer, only its settings, or only a template. The base model has the rest."""
+    if adapter and adapter.has("tokenizer.json"):
+        repository = adapter
     if not repository.has("tokenizer.json"):
         raise ForerunError(
             f"{repository.name} has no tokenizer.json: write one with transformers' tokenizer.save_pretrained()"
@@ -284,8 +293,11 @@ def read_tokenizer(repository: Repository) -> Tokenizer:
         codec = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower
         raise ForerunError(f"{path} is not a tokenizer ({first_line(error)}): download it again") from None
-    settings = read_settings(repository)
-    from_settings = apply_settings(codec, settings, repository)
+    with_settings = adapter if adapter and adapter.has("tokenizer_config.json") else repository
+    settings = read_settings(with_settings)
+    if adapter:
+        settings["chat_template"] |= read_template_files(adapter)
+    from_settings = apply_settings(codec, settings, with_settings)
     return Tokenizer(repository.name, codec, settings, hashlib.sha256(source.encode()).digest(), from_settings)
 
 

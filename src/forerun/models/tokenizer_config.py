@@ -24,6 +24,7 @@ _TYPES_WITHOUT_A_CLASS = (
     *("jamba", "nemotron", "minicpm3", "internlm3", "ernie4_5", "ernie4_5_moe", "paddleocr_vl", "iquestcoder"),
 )
 _BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "GPTNeoXTokenizer", "RobertaTokenizer", "BartTokenizer", "Qwen2Tokenizer")
+_WORD_SPLITTING_CLASSES = ("T5Tokenizer", "MBartTokenizer")
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -45,10 +46,11 @@ def read_settings(repository: Repository) -> dict[str, Any]:
         templates = {}
     elif not templates:  # older models of images
         templates = named_templates(_read(repository, "chat_template.json").get("chat_template"))
-    for name, filename in _TEMPLATE_FILES.items():
-        if repository.has(filename):
-            templates[name] = read_text(repository.fetch(filename))
-    return settings | {"chat_template": templates}
+    return settings | {"chat_template": templates | read_template_files(repository)}
+
+
+def read_template_files(repository: Repository) -> dict[str, str]:
+    return {name: read_text(repository.fetch(file)) for name, file in _TEMPLATE_FILES.items() if repository.has(file)}
 
 
 def named_templates(given: object) -> dict[str, str]:
@@ -127,8 +129,14 @@ def _apply_class_options(codec: Tokenizer, settings: Mapping[str, Any], config: 
     prefixed = settings.get("add_prefix_space")
     if model_type in _TYPES_WITHOUT_A_CLASS:
         name = ""
-    if name == "LlamaTokenizer" and isinstance(codec.model, models.BPE) and codec.model.byte_fallback:
+    is_sentencepiece = isinstance(codec.model, models.BPE) and codec.model.byte_fallback
+    if name == "LlamaTokenizer" and is_sentencepiece:
         _set_space_prefix(codec, prefixed is not False, legacy=bool(settings.get("legacy")))
+    elif name == "CodeLlamaTokenizer" and is_sentencepiece:
+        _set_space_prefix(codec, prefixed is not False, legacy=False)
+    elif name in _WORD_SPLITTING_CLASSES and isinstance(codec.model, models.Unigram):
+        # Otherwise a line break at the end of a prompt would be a token.
+        codec.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     elif name in _BYTE_LEVEL_CLASSES and prefixed is not None:
         steps = codec.pre_tokenizer
         for step in steps if isinstance(steps, pre_tokenizers.Sequence) else [steps]:
