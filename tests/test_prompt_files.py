@@ -41,6 +41,10 @@ def prompts_of(rows):
         ("a.csv", ",query,type\nx,Why?,question\ny,So.,statement\n"),
         ("a.csv", "Tickets of March\nid;query;type\na1;Why?;text\na2;So.;prompt\n"),
         ("a.csv", "query\nWhy?\nSo.\n"),
+        ("a.csv", "name, query, type\nann,Why?,question\nbo,So.,bug report\n"),
+        ("a.csv", "name,query,,type\nann,Why?,x,text\nbo,So.,y,image\n"),
+        ("a.csv", "name,2024,query,type\nann,n/a,Why?,text\nbo,3,So.,image\n"),
+        ("a.csv", "language,query,type\nid,Why?,question\nde,So.,statement\n"),
         ("a.txt", "id\tquery\ttype\n1\tWhy?\tquestion\n2\tSo.\tstatement\n"),
         ("a.txt", "id\tquery\n1\tWhy?\n2\tSo.\n"),
     ],
@@ -81,6 +85,7 @@ def test_an_ambiguous_table_is_refused(text, cause):
         "# Exported: today\n# By: Ann\nprompt\nWhy?\nSo.\n",
         "Who,,What,\nname,age,prompt,note\nx,1,Why?,a\ny,2,So.,b\n",
         "name,prompt,type\nx,Why?,question\ny,So.,text\n",
+        "name, prompt, type\nx,Why?,question\ny,So.,statement\n",
         "```csv\nprompt\nWhy?\nSo.\n```\n",
     ],
 )
@@ -97,6 +102,33 @@ def test_the_header_is_found_below_a_title_and_over_several_lines(text):
 )
 def test_excels_unicode_text_is_a_table(text):
     assert prompts_of(read_rows(written("a.txt", text, "utf-16"))) == ["No power", "Two\nlines"]
+
+
+def test_a_spreadsheets_one_column_is_not_split_into_lines():
+    path = written("a.txt", 'Ticket\r\nNo power\r\n"Two\nlines"\r\n', "utf-16")
+    with pytest.raises(ForerunError, match="The columns in line 1 are 'Ticket'"):
+        read_rows(path)
+    assert prompts_of(read_rows(path, columns=Columns("ticket"))) == ["No power", "Two\nlines"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["•\tWhy is it?", "•\tSo what?"],
+        ["a)\tWhy is it?", "b)\tSo what?"],
+        ["Translate:\tHallo", "Translate:\tWelt"],
+        ["Write a table with name, id, text", "Hello, who are you?", "So what?"],
+        ["Make a table with these columns", "id,text", "So what?"],
+        ['"To be" means what?', 'Who said "or not"', '"Quoted whole"'],
+    ],
+)
+def test_plain_text_is_not_taken_for_a_table(lines):
+    assert prompts_of(read_rows(written("a.txt", "\n".join(lines)))) == lines
+
+
+def test_an_instructions_input_that_is_not_text_is_sent_as_json():
+    (row,) = read_rows(written("a.jsonl", '{"instruction": "Check", "input": {"café": [true, null]}}'))
+    assert row.prompt() == 'Check\n\n{"café": [true, null]}'
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,15 @@ def test_answers_cut_under_a_schema_are_counted_and_done_again_with_more_tokens(
     assert [(json.loads(line["text"]), "cut" in line) for line in lines_of()] == [("a long answer", False)] * 4
 
 
+def test_cut_answers_are_done_again_when_their_rows_own_limits_are_raised(batch):
+    table = "prompt,regex,max_tokens\na,y,9\nb,a long answer,3\nc,a long answer,3\n"
+    Path("in.csv").write_text(table)
+    assert batch(status=1)["cut"] == 2
+    Path("in.csv").write_text(table.replace(",3", ",30"))
+    assert batch()["kept"] == 1
+    assert [line["text"] for line in lines_of()] == ["y", "a long answer", "a long answer"]
+
+
 def test_a_higher_limit_gives_the_file_that_a_new_run_would(batch):
     Path("in.csv").write_text("prompt,max_tokens,regex\na,,\nb,3,\nc,,y\n")
     batch(*USUAL)

@@ -94,7 +94,7 @@ class _Reader:
         """A line that has moved from the journal to the output is in both, and counts once."""
         stored: dict[tuple[int, str], _Stored] = {}
         for number, line in enumerate(lines):
-            if line.get("error"):
+            if line.get("error") or line.get("cut"):  # no answer, so whatever changes may mend it
                 continue
             key = self._checked_key(line)
             stored[line["index"], key] = _Stored(number, line["index"], key)

@@ -21,7 +21,7 @@ from forerun.cli.options import (
     check_raw,
     prepared,
 )
-from forerun.cli.piped import PipedText
+from forerun.cli.piped import PipedText, is_standard_input
 from forerun.cli.terminal import closing_line, explanation, note, show_answer
 from forerun.errors import ForerunError, check_integer
 from forerun.files import decode_text, read_bytes
@@ -72,7 +72,8 @@ def generate(
     given: Any = file
     if not (file and models.model.traits.sound_bins):
         if file is not None:
-            text = _joined(piped.read(), decode_text(read_bytes(file), file))
+            before = "" if is_standard_input(file) else piped.read()
+            text = _joined(before, decode_text(read_bytes(file), file))
         assert text is not None
         given = _for_model(models.model, text, system, raw, image or [])
     elif system is not None or image:

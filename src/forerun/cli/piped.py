@@ -1,8 +1,10 @@
 """Text on standard input, which may also be a pipe that a parent process opened and will never write to."""
 
 import io
+import os
 import select
 import sys
+from pathlib import Path
 
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
@@ -43,6 +45,14 @@ class PipedText:
         """An answer that lacks part of its prompt must not pass for a success."""
         if self._gave_up and _is_ready(0) and sys.stdin.buffer.read(1):
             raise ForerunError("text came on standard input too late for this answer: run it again with --stdin")
+
+
+def is_standard_input(path: Path) -> bool:
+    """As /dev/stdin is. Its text must not be read twice."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
+    except OSError:  # no such file, or a stream in memory
+        return False
 
 
 def _is_ready(seconds: float) -> bool:

@@ -13,6 +13,8 @@ _TITLE_RECORDS = 30  # the header is among so many
 _SAMPLE_RECORDS = 60  # that many more show the table's shape
 _LONGEST_PLAIN_HEADING = 30  # characters, where a line of prose could pass for a header
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")  # or a date
+_LABEL = re.compile(r"[\w-]{1,20}( [\w-]{1,20})?", re.ASCII)  # such as "statement" or "bug report"
+_LIST_MARK = re.compile(r"\W+|.*[.:)]")  # a bullet, "a)" or "Translate:"
 _EXCEL_HINT = re.compile(r"sep=.\s*", re.IGNORECASE)
 
 
@@ -63,12 +65,14 @@ class _Sample:
             return self._header(next(record for record in self._records if len(record.cells) >= width))
         chosen = self._candidates[0]
         for later in self._candidates[1:]:
-            if self._is_title(chosen, later) and self._heads_table(later):
+            if self._is_title(chosen, later) and self._heads_table(later) and not self._is_labelled_row(later):
                 chosen = later
                 break
+        above = [record for record in self._records[: self._records.index(chosen)] if not _is_comment(record)]
+        if not trust_name and self._is_labelled_row(chosen):
+            return self._header(next(record for record in above if len(record.cells) > 1), rival=chosen)
         if trust_name or self._has_known_names(chosen):
             return self._header(chosen)
-        above = [record for record in self._records[: self._records.index(chosen)] if not _is_comment(record)]
         for record in above:
             if not self._is_title(record, chosen):
                 return self._header(record, rival=chosen)
@@ -84,14 +88,23 @@ class _Sample:
         is_short = all(len(name) < _LONGEST_PLAIN_HEADING for name in names)
         if record.first_line == 1 and "prompt" in names and is_short:
             return True
+        if len(names) == 1 and record.first_line == 1 and self._has_cell_of_several_lines():
+            return True
         if len(names) == 1:  # unless the file is a list of words
             has_sentences = any(" " in line.strip() for line in self._lines)
             return record.first_line == 1 and self._names_prompts(record) and has_sentences
         if self._delimiter == "\t" and self._names_prompts(record):
             return is_short or self._heads_table(record)
         if self._delimiter == "\t":
-            return record is self._records[0] and all(record.cells) and self._heads_table(record)
-        return self._has_known_names(record) or (self._names_prompts(record) and self._opens_table(record))
+            is_list = _LIST_MARK.fullmatch(record.cells[0])
+            return not is_list and all(record.cells) and self._opens_table(record)
+        if self._has_known_names(record):
+            return self._heads_table(record)
+        return self._names_prompts(record) and self._opens_table(record)
+
+    def _has_cell_of_several_lines(self) -> bool:
+        """A spreadsheet puts quotes around such a cell, even when it saves one column as text."""
+        return any(record.last_line > record.first_line for record in self._records)
 
     def _names_prompts(self, record: Record) -> bool:
         return any(fold(cell) in self._prompt_names for cell in record.cells)
@@ -105,14 +118,25 @@ class _Sample:
 
     def _heads_table(self, record: Record) -> bool:
         """It is written as a header is, and most of the records below are as wide."""
-        if self._has_known_names(record):
-            return True
         below = self._records[self._records.index(record) + 1 :]
+        most_fit = 2 * sum(1 < len(other.cells) <= len(record.cells) for other in below) > len(below)
+        if self._has_known_names(record):
+            some_are_split = any(len(other.cells) > 1 for other in below)
+            return not below or most_fit or (some_are_split and not self._is_prose(record))
         if not below or self._is_prose(record) or _NUMBER.fullmatch(record.cells[0]):
             return False
-        if len(record.cells) == 1:
-            return True
-        return 2 * sum(1 < len(other.cells) <= len(record.cells) for other in below) > len(below)
+        return len(record.cells) == 1 or most_fit
+
+    def _is_labelled_row(self, record: Record) -> bool:
+        """Whether it is right below another row, and its "question" or "text" is one of a column of labels."""
+        place = self._records.index(record)
+        previous = self._records[place - 1]
+        if place == 0 or len(previous.cells) == 1 or record.first_line > previous.last_line + 1:
+            return False
+        names = [fold(cell) for cell in record.cells]
+        column = next(names.index(name) for name in self._prompt_names if name in names)
+        cells = [other.cells[column] for other in self._records[place + 1 :] if len(other.cells) > column]
+        return 2 * sum(bool(_LABEL.fullmatch(cell)) for cell in cells) > len(cells)
 
     def _is_title(self, record: Record, header: Record) -> bool:
         """Whether a record above a header could not be that table's header itself."""

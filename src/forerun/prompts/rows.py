@@ -1,5 +1,6 @@
 """One entry of a file of prompts."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,7 +77,8 @@ class Row:
         if name == "turns" and isinstance(value, list):
             value = value[0]
         if name == "instruction" and isinstance(value, str) and not is_blank(fields.get("input")):  # Alpaca's format
-            value += f"\n\n{fields['input']}"
+            rest = fields["input"]
+            value += "\n\n" + (rest if isinstance(rest, str) else json.dumps(rest, ensure_ascii=False))
         if isinstance(value, list) and value and all(isinstance(message, dict) for message in value):
             return value
         if name == "messages" or not isinstance(value, str) or is_blank(value):
