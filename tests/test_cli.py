@@ -51,6 +51,15 @@ def test_standard_input_goes_before_an_argument_or_a_file(forerun, tmp_path):
     assert forerun("generate", "Which?", "--no-stdin", *options, stdin=word).out == alone
 
 
+def test_a_file_that_is_standard_input_is_read_once(forerun, target, tmp_path, monkeypatch, capsys):
+    once = forerun("generate", "Which?", "--max-tokens", 9).out
+    (tmp_path / "prompt").write_text("Which?")
+    with (tmp_path / "prompt").open() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert run(["generate", "--file", f"/dev/fd/{stdin.fileno()}", "-m", str(target), "--max-tokens", "9"]) == 0
+    assert capsys.readouterr().out == once
+
+
 def test_a_silent_pipe_is_not_waited_for_and_a_late_one_is_not_missed(forerun, target, monkeypatch, capsys):
     both, alone = (forerun("generate", text, "--max-tokens", 9).out for text in ("late\n\nWhich?", "Which?"))
     command = ["generate", "Which?", "--model", str(target), "--max-tokens", "9"]

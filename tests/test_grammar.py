@@ -105,3 +105,5 @@ def test_the_command_takes_grammars(forerun, tmp_path):
         jsonschema.validate(json.loads(forerun("generate", "x", "--json-schema", schema).out), SCHEMA)
     assert forerun("generate", "x", "--regex", "yes").out == "yes\n"
     assert json.loads(forerun("generate", "x", "--json-mode", "--logit-bias", "125=100").out) == {}
+    cut = forerun("generate", "x", "--json-schema", "schema.json", "--max-tokens", 1, status=1)
+    assert "The JSON is unfinished" in cut.err

@@ -55,7 +55,7 @@ def generate(
     logprobs: Annotated[int | None, typer.Option(help="With --json: log-probabilities, and this many rivals.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer one prompt."""
+    """Answer one prompt. The exit status is 1 if the length limit cut a JSON answer."""
     chosen = sampling.chosen()
     if logprobs is not None:
         chosen["logprobs"] = check_integer("logprobs", logprobs, 0, 100)
@@ -90,6 +90,9 @@ def generate(
         if explain:
             note(explanation(output, decoder.loop.explain()))
     piped.check_nothing_was_missed()
+    if output.finish_reason == "length" and (options.json_mode or options.json_schema is not None):
+        note("The JSON is unfinished: run it again with a higher --max-tokens or --context.")
+        raise typer.Exit(1)
 
 
 def _for_model(model: "Model", text: str, system: str | None, raw: bool, images: list[Path]) -> Any:
