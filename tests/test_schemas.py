@@ -143,6 +143,10 @@ def test_classes_are_pythons(accepts, regex):
         assert accepts(text, regex=regex) == bool(re.fullmatch(regex, text)), text
 
 
+def test_anchors_and_escaped_angle_brackets_are_pythons(accepts):
+    assert accepts("<a>", regex=r"\A\<a[\>]\Z")
+
+
 def test_a_word_may_have_accents_but_no_letter_that_python_lacks(accepts):
     assert accepts(" café", regex=r" \w+")
     assert not accepts("\U00011f04", regex=r"\w")  # new in Unicode 15
@@ -152,6 +156,7 @@ def test_a_word_may_have_accents_but_no_letter_that_python_lacks(accepts):
     ("options", "cause"),
     [
         ({"regex": r"[^\s\S]"}, "no text can match it$"),
+        ({"json_schema": {"type": "Object"}}, "enforced: failed to compile JSON schema: Invalid type: Object$"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "may overlap: use anyOf"),
         ({"json_schema": {"oneOf": [having("a", required=["a"]), having("a", "b", required=["b"])]}}, "may overlap"),
         ({"json_schema": {"oneOf": [having("a"), {"type": "object", "required": ["b"]}]}}, "may overlap"),

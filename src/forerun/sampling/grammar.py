@@ -16,13 +16,16 @@ _COMMON = r"""
 TEXT: /(?s:.*)/
 PADDING: /\n{1,2}/
 """
-# Python's classes, which differ from Rust's. Letters and digits are those of Unicode 14, which every Python has.
-_CLASSES = {
+# Python's escapes that differ from Rust's. Letters and digits are those of Unicode 14, which every Python has.
+_ESCAPES = {
     r"\d": r"[\p{Nd}&&\p{Age=14.0}]",
     r"\w": r"[[\p{L}\p{N}_]&&\p{Age=14.0}]",
     r"\W": r"[^\p{L}\p{N}_]",
     r"\s": r"[\s\x1c-\x1f]",
     r"\S": r"[^\s\x1c-\x1f]",
+    r"\Z": r"\z",
+    r"\<": r"\x3c",
+    r"\>": r"\x3e",
 }
 # What llguidance says, and what it means for a user.
 _PLAIN_CAUSES = {
@@ -36,7 +39,7 @@ def answer_rules(options: Sampling, name: str = "answer") -> str | None:
     if options.regex is not None:
         from llguidance import regex_to_lark
 
-        regex = re.sub(r"(?s)\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), options.regex)
+        regex = re.sub(r"(?s)\\.", lambda escape: _ESCAPES.get(escape[0], escape[0]), options.regex)
         return f"{name}: /{regex_to_lark(regex, use_ascii='')}/"
     schema = {"type": "object"} if options.json_mode else options.json_schema
     return None if schema is None else f"{name}: {json_value(schema)}"
@@ -75,5 +78,6 @@ def explain_failure(error: str) -> str:
     # Its messages quote the grammar, in lines that are numbered or indented.
     lines = [line for line in error.splitlines() if line and not line[0].isspace() and "|" not in line[:6]]
     cause = " ".join(lines).replace(" <non-verbose/>", "")
+    cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # a place in our grammar, which the user has never seen
     cause = next((plain for sign, plain in _PLAIN_CAUSES.items() if sign in cause), cause)
     return f"the schema or regular expression cannot be enforced: {cause[:300]}"
