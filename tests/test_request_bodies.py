@@ -1,6 +1,7 @@
 """Any body gives a reply or a 4xx, and what is beyond a limit is refused before it costs much."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -14,7 +15,7 @@ from forerun.api.call import Caller, Service
 from forerun.api.chat import ChatCall
 from forerun.api.completions import CompletionCall
 from forerun.api.errors import ApiError, as_api_error
-from forerun.server import json_text
+from forerun.api.json_counts import outside_strings
 from forerun.server.host import Ticket
 from forerun.server.json_text import encode_in_slices, parse_body
 from forerun.server.prefixes import prefix_of
@@ -129,7 +130,7 @@ def test_any_bytes_give_a_4xx(service, kind, data):
 
 @given(st.lists(st.text('"\\{[,:a', max_size=6), max_size=4))
 def test_only_marks_outside_strings_are_counted(texts):
-    structure = json_text._outside_strings(json.dumps(texts).encode())
+    structure = outside_strings(json.dumps(texts).encode())
     assert structure.replace(b'"', b"") == b"[" + b", " * (len(texts) - 1) + b"]"
 
 
@@ -142,6 +143,29 @@ def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(monkeypatch, e
         with pytest.raises(ApiError, match="more than") as refusal:
             parse_body(json.dumps(body).encode(encoding))
         assert refusal.value.status == 413
+
+
+def test_the_values_in_past_calls_are_counted_before_they_are_parsed(service, monkeypatch):
+    def chat(arguments):
+        calls = [{"function": {"name": "f", "arguments": json.dumps(arguments)}}] * 2
+        ChatCall(service, {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *HELLO]}, Caller())
+
+    with pytest.raises(ForerunError, match="longer than the context"):
+        chat({"text": "," * 2**17})
+    monkeypatch.setattr("forerun.api.conversation.json", None)
+    with pytest.raises(ApiError, match="arguments hold more than 262,144 values"):
+        chat({"numbers": [0] * 2**17})
+
+
+def test_many_prompts_do_not_each_keep_a_copy_of_the_schema(service):
+    response_format = {"type": "json_schema", "json_schema": {"schema": {"enum": ["x"], "examples": [[]] * 2000}}}
+    held = []
+    for count in (1, 1, 33):  # the first call compiles it
+        tracemalloc.start()
+        call = CompletionCall(service, {"prompt": ["a"] * count, "response_format": response_format}, Caller())
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert held[2] - held[1] < 2 * call.held_bytes()
 
 
 def test_too_many_messages_are_refused_before_any_is_checked():

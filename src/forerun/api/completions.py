@@ -42,14 +42,16 @@ class CompletionCall(Call):
         extras = replace(self._extras, score_prompt=body.echo and body.logprobs is not None)
         self._echoes = body.echo
         self._choices: list[_Choice] = []
-        grammars = {}
+        grammars, rules = {}, answer_rules(sampling)
+        if sampling.json_schema:  # the rules hold it now, and each prompt's options would have their own copy
+            sampling = replace(sampling, json_schema={})
         for prompt in prompts:
             if isinstance(prompt, list):  # so that millions of ids are refused before each is looked at
                 check_prompt(prompt, self._model.vocab_size, self._context)
             tokens = self._tokenizer.encode(prompt, self._context)
             check_prompt(tokens, self._model.vocab_size, self._context)
             if (thinking := find_thinking(self._tokenizer, tokens, chat=False)) not in grammars:
-                grammars[thinking] = self._compile(answer_rules(sampling), thinking)
+                grammars[thinking] = self._compile(rules, thinking)
             self._add_samples(tokens, sampling, replace(extras, grammar=grammars[thinking]))
             text = prompt if isinstance(prompt, str) else self._tokenizer.decode(tokens, keep_special=True)
             # The tokens may spell more than the text: a start token, or a space in front.

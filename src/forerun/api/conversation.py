@@ -9,8 +9,10 @@ from typing import Any
 
 from forerun.api.bodies import ChatBody, Message, PastCall, Tool
 from forerun.api.errors import ApiError
+from forerun.api.json_counts import VALUE_MARKS, count_marks, outside_strings
 from forerun.errors import ForerunError, TooLongError
 from forerun.models.chat_template import ChatTemplate
+from forerun.models.control_tokens import MOST_VALUES
 from forerun.models.tokenizer import Tokenizer, check_message_count
 
 Turn = dict[str, Any]
@@ -33,6 +35,7 @@ def encode_conversation(tokenizer: Tokenizer, body: ChatBody, tools: Sequence[To
     if taken := body.chat_template_kwargs.keys() & {"messages", "tools"}:
         raise ApiError(f"chat_template_kwargs cannot set {min(taken)}: it has its own field", "chat_template_kwargs")
     check_message_count(len(body.messages), context)
+    _check_past_arguments(body.messages)
     turns = [_turn(message, number) for number, message in enumerate(body.messages)]
     described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
     variables = {**body.chat_template_kwargs, "tools": described or None}
@@ -73,6 +76,16 @@ def _turn(message: Message, number: int) -> Turn:
     if message.tool_calls:
         turn["tool_calls"] = list(map(_past_call, message.tool_calls))
     return turn
+
+
+def _check_past_arguments(messages: Sequence[Message]) -> None:
+    """They are JSON within strings, so the limits on a body's values have not counted them."""
+    given = (call.function.arguments for message in messages for call in message.tool_calls)
+    texts = [arguments.encode(errors="replace") for arguments in given if isinstance(arguments, str)]
+    if sum(map(len, texts)) <= MOST_VALUES:
+        return
+    if sum(count_marks(outside_strings(text), VALUE_MARKS) for text in texts) > MOST_VALUES:
+        raise ApiError(f"the past calls' arguments hold more than {MOST_VALUES:,} values: send fewer", "messages")
 
 
 def _past_call(call: PastCall) -> Turn:

@@ -2,13 +2,10 @@
 
 import json
 
-import numpy as np
-
 from forerun.api import limits
 from forerun.api.errors import ApiError
+from forerun.api.json_counts import FIELD_MARKS, VALUE_MARKS, count_marks, outside_strings
 
-_FIELD_MARKS = b"{[:"
-_VALUE_MARKS = b"{[,"
 _BYTES_PER_VALUE = 100  # of a small Python object and the slot that holds it
 _ITEMS_AT_ONCE = 64  # about a millisecond's work, at 20 log-probabilities an item
 
@@ -26,7 +23,7 @@ def parse_body(data: bytes) -> object:
 
 def parsed_bytes(data: bytes) -> int:
     """About how much memory a body that is within the limits takes once it is parsed."""
-    return len(data) + _BYTES_PER_VALUE * min(_count(data, _VALUE_MARKS), limits.BODY_VALUES)
+    return len(data) + _BYTES_PER_VALUE * min(count_marks(data, VALUE_MARKS), limits.BODY_VALUES)
 
 
 def encode_in_slices(value: object) -> str:
@@ -49,20 +46,9 @@ def _encode_field(name: str, value: object) -> str:
 def _check_counts(data: bytes) -> None:
     if len(data) <= limits.BODY_FIELDS:
         return
-    structure = _outside_strings(data)
-    if _count(structure, _FIELD_MARKS) > limits.BODY_FIELDS:
+    structure = outside_strings(data)
+    if count_marks(structure, FIELD_MARKS) > limits.BODY_FIELDS:
         message = f"the body has more than {limits.BODY_FIELDS:,} fields, objects and arrays: send less"
         raise ApiError(message, status=413)
-    if _count(structure, _VALUE_MARKS) > limits.BODY_VALUES:
+    if count_marks(structure, VALUE_MARKS) > limits.BODY_VALUES:
         raise ApiError(f"the body has more than {limits.BODY_VALUES:,} values: send less", status=413)
-
-
-def _outside_strings(data: bytes) -> bytes:
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    characters = np.frombuffer(unescaped, np.uint8)
-    inside = np.logical_xor.accumulate(characters == ord('"'))
-    return characters[~inside].tobytes()
-
-
-def _count(data: bytes, marks: bytes) -> int:
-    return sum(map(data.count, marks))
