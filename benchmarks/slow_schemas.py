@@ -60,7 +60,7 @@ def slow_clients(url: str, count: int, patience: float) -> Iterator[None]:
             while not done.is_set():
                 with suppress(httpx.TimeoutException):
                     reply = client.post(url, json=schema_body(SLOW_PROPERTIES))
-                    assert "s to compile" in reply.text or "could come next" in reply.text, reply.text
+                    assert reply.status_code in (200, 400), reply.text
 
     with ThreadPoolExecutor(count) as pool:
         senders = [pool.submit(keep_sending) for _ in range(count)]

@@ -81,6 +81,7 @@ class Decoder:
                     raise request.error
                 assert request.output
                 outputs.append(request.output)
+                request.unread.clear()  # a batch keeps every request until its last one ends
         return outputs
 
     def stream(self, request: Request) -> Stream:
