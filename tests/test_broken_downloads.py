@@ -1,5 +1,6 @@
 """Files with a gap of zeros and Git LFS pointers are refused. Sound files with many zeros are not."""
 
+import os
 import shutil
 
 import numpy as np
@@ -33,6 +34,20 @@ def test_a_gap_in_safetensors_is_refused(target, tmp_path, backend, gap):
     zero(folder / "model.safetensors", *gap)
     with pytest.raises(ForerunError, match=r"only zeros .*model\.safetensors and download it again"):
         Engine(folder, backend=backend)
+
+
+def test_a_gap_of_one_mebibyte_is_found_in_a_large_file(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file({"weight": np.full((100_000, 1000), 0.1, np.float32)}, path)
+    with path.open("r+b") as file:
+        for start in range(10**8, 10**8 + 2**21, 2**18):
+            file.seek(start)
+            sound = file.read(2**20)
+            os.pwrite(file.fileno(), bytes(2**20), start)
+            with pytest.raises(ForerunError, match="only zeros"):
+                check_not_zeroed(tensors_in(path))
+            os.pwrite(file.fileno(), sound, start)
+    path.unlink()
 
 
 def test_a_gap_in_any_shard_is_refused(tiny, tmp_path):

@@ -81,6 +81,16 @@ def test_a_silent_pipe_is_not_waited_for_and_a_late_one_is_not_missed(forerun, t
         assert capsys.readouterr().out == both
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who writes to a pipe")
+def test_a_slow_command_in_a_pipeline_is_waited_for(forerun, target, monkeypatch, capsys):
+    both = forerun("generate", "late\n\nWhich?", "--max-tokens", 9).out
+    monkeypatch.setattr(piped, "WAIT_SECONDS", 0.01)
+    with subprocess.Popen(["sh", "-c", "sleep 1; printf late"], stdout=subprocess.PIPE, text=True) as slow:
+        monkeypatch.setattr(sys, "stdin", slow.stdout)
+        assert run(["generate", "Which?", "--model", str(target), "--max-tokens", "9"]) == 0
+    assert capsys.readouterr().out == both
+
+
 def test_show_drafts_colours_the_guessed_tokens(forerun, draft):
     options = ("x", "--draft", draft, "--speculate", "draft-model", "--max-tokens", 30, *LETTERS)
     answer, coloured = (

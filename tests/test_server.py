@@ -283,6 +283,7 @@ def test_a_prediction_is_counted_alike_whoever_drafts(server):
         assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (100, 10)
     assert (off.speculation["recipe"], off.speculation["drafted"], off.speculation["passes"]) == ("off", 0, 119)
     assert on.speculation["passes"] + on.speculation["accepted"] == 119
+    assert on.speculation["preemptions"] == 0
 
 
 def test_metrics_count_latency_cache_and_acceptance(target, draft):

@@ -3,14 +3,18 @@
 import io
 import os
 import select
+import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from forerun.cli.terminal import note
 from forerun.errors import ForerunError
 from forerun.files import decode_text
 
-# Most commands print something by then. A parent's idle pipe cannot be told from a slow command, so it costs this much.
+# How long to wait for a pipe that no command is known to write to. Most commands print something by then.
 WAIT_SECONDS = 3.0
 
 
@@ -27,7 +31,7 @@ class PipedText:
     def read(self) -> str:
         if self._is_absent:
             return ""
-        if not self._is_required and not _is_ready(WAIT_SECONDS):
+        if not (self._is_required or _is_ready(0) or _is_output_of_a_command() or _is_ready(WAIT_SECONDS)):
             note(
                 f"Nothing came on standard input in {WAIT_SECONDS:g} s, so it is left out. "
                 "--stdin waits for it, and --no-stdin does not wait at all."
@@ -53,6 +57,20 @@ def is_standard_input(path: Path) -> bool:
         return os.path.samestat(path.stat(), os.fstat(sys.stdin.fileno()))
     except OSError:  # no such file, or a stream in memory
         return False
+
+
+def _is_output_of_a_command() -> bool:
+    """True in a pipeline such as `pdftotext big.pdf - | forerun generate`. Only Linux shows this."""
+    this = psutil.Process()
+    callers = {this.pid, *(parent.pid for parent in this.parents())}
+    pipe = os.fstat(sys.stdin.fileno())
+    if not stat.S_ISFIFO(pipe.st_mode):
+        return False
+    for pid in set(psutil.pids()) - callers:
+        with suppress(OSError):  # the process has ended, or is another user's
+            if os.path.samestat(Path(f"/proc/{pid}/fd/1").stat(), pipe):
+                return True
+    return False
 
 
 def _is_ready(seconds: float) -> bool:

@@ -15,8 +15,9 @@ from forerun.errors import ForerunError
 from forerun.models.tensors import Tensor
 
 _LFS_POINTER = b"version https://git-lfs"
-# Evenly spaced reads in each file. They meet any gap of a hundredth of the file, and take about a millisecond.
-_PROBES = 256
+# Evenly spaced reads, which take about a millisecond for each GB. Downloaders fetch pieces of a MiB or more.
+_FEWEST_PROBES = 256
+_LONGEST_STEP = 2**20 - 2**10
 _PROBE_BYTES = 1024
 _SCAN_BYTES = 2**16
 # This many zeros in a row do not occur by chance, even in a pruned matrix.
@@ -57,7 +58,7 @@ class _TensorFile:
 
     def find_gap(self) -> range | None:
         last = self._end - _PROBE_BYTES
-        step = max(_PROBE_BYTES, (last - self._start) // _PROBES)
+        step = max(_PROBE_BYTES, min(_LONGEST_STEP, (last - self._start) // _FEWEST_PROBES))
         checked = self._start
         for offset in [*range(self._start, last, step), last]:
             if offset >= checked and self._read(offset, _PROBE_BYTES) == bytes(_PROBE_BYTES):

@@ -97,5 +97,5 @@ def _refuse_missing_samplers(config: Mapping[str, Any]) -> None:
         if config.get(key):
             raise ForerunError(
                 f"the model's generation config asks for sampling that Forerun lacks ({key} is {config[key]!r:.80}): "
-                "use --temperature 0, or remove that key from a copy of generation_config.json or the GGUF header"
+                "remove that key from a copy of generation_config.json or the GGUF header. Greedy decoding ignores it"
             )
