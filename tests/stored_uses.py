@@ -4,7 +4,7 @@ import json
 
 from tiny import REAL_MODEL
 
-from forerun import Sampling
+from forerun import Recipe, Sampling
 
 NETWORKS = ("eagle3", "eagle", "medusa", "hydra", "mlp-speculator", "redrafter", "kangaroo", "eesd", "parallel")
 HEADS = ("specdec++", "disco", "adaeagle")
@@ -12,6 +12,13 @@ TRAINING = ["--model", "model", "--prompts", "prompts.txt", "--threads", 1, "--m
 TRAINING += ["--answers", 24, "--max-tokens", 24, "--steps", 60]
 # A model on the hub, since a folder's answers are tied to its absolute path in version 1.
 BATCH = ["batch", "rows.jsonl", "--model", REAL_MODEL, "--speculate", "off", "--max-tokens", 4]
+
+
+def recipe_for(kind):
+    """Kangaroo's rule for ending a chain may change between releases, so its network drafts a fixed length."""
+    if kind == "kangaroo":
+        return Recipe(drafter={"part": "chain", "length": 3, "sources": [{"part": "trained"}]})
+    return "draft-model" if kind == "standalone" else kind
 
 
 def counts(engine):

@@ -240,7 +240,7 @@ def test_mistakes_show_before_a_cluster_starts(forerun, target, tmp_path):
 )
 def test_replicas_share_the_cores_and_the_memory(asked, options, expected):
     nodes = [{"CPU": 16, "GPU": 4, "memory": 100}, {"CPU": 8, "memory": 100}, {"memory": 10}]
-    replicas, resources, own = share(Spread("auto", asked), OPTIONS | options, nodes)
+    replicas, resources, own, _ = share(Spread("auto", asked), OPTIONS | options, nodes)
     assert (replicas, own["threads"], resources["num_gpus"], own["memory"]) == expected
 
 

@@ -22,7 +22,8 @@ SEARCHING_RECIPES = ("draft-verify", "knn-ssd")  # they take seconds to start
 
 
 @pytest.fixture
-def no_collector():
+def no_collector(caplog):
+    caplog.set_level("INFO")  # a log's records are kept too, and must not hold a model
     gc.disable()
     yield
     gc.enable()

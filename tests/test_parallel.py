@@ -62,6 +62,7 @@ def test_trees_batches_prefixes_and_drafters_give_one_processes_text(deep, tiny,
     assert accepted > 10 and cached == len(PROMPTS[0]) - 1 and own_heads == 1
 
 
+@pytest.mark.slow
 def test_the_command_reads_and_answers_once(tiny, forerun):
     tied, arguments = tiny(tie_word_embeddings=True), ("--seed", 1, "--max-tokens", 20, "--json")
     split = torchrun("-m", "forerun", "generate", "-m", tied, "--backend", "tensor-parallel", *arguments, input="Hi")

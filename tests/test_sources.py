@@ -89,7 +89,8 @@ def test_recycling_learns_from_rejected_nodes_and_overwrites(resources):
     source, tree = Recycling(resources, width=2), DraftTree(1)
     tree.add(0, 2, 1, "")
     source.observe(step_of([1], [9], tree, logits_of({9: 0.5, 8: 0.3, 7: 0.2}, {4: 1})))
-    assert (guess(source, [1]).tokens, guess(source, [1], (2,)).tokens, guess(source, [3]).tokens) == ([9, 8], [4], [])
+    assert (guess(source, [1]).tokens, guess(source, [1], (2,)).tokens) == ([9, 8], [4])
+    assert not guess(source, [3]).tokens
     source.observe(step_of([1], [6], DraftTree(1), logits_of({6: 1})))
     assert guess(source, [1]).tokens == [6]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from drafters import tensors_of
-from stored_uses import BATCH, HEADS, NETWORKS, TRAINING, counts, replayed
+from stored_uses import BATCH, HEADS, NETWORKS, TRAINING, counts, recipe_for, replayed
 
 from forerun import Engine
 from forerun.cli.main import run
@@ -57,8 +57,7 @@ def lines_of(path):
 
 @pytest.mark.parametrize("kind", [*NETWORKS, *HEADS, "judge", "standalone"])
 def test_a_drafter_or_a_head_guesses_as_it_did(expected, kind):
-    recipe = "draft-model" if kind == "standalone" else kind
-    assert counts(Engine("model", recipe, f"drafters/{kind}")) == expected[kind]
+    assert counts(Engine("model", recipe_for(kind), f"drafters/{kind}")) == expected[kind]
 
 
 def test_a_recipe_an_index_and_learned_tables_draft_as_they_did(expected):

@@ -153,6 +153,7 @@ def test_the_bridge_is_chosen_by_how_much_is_shared(target, tmp_path, shared, br
 @pytest.mark.parametrize(
     ("recipe", "draft"), [("draft-model", None), *((r, "HuggingFaceTB/SmolLM2-135M-Instruct") for r in ("tli", "slem"))]
 )
+@pytest.mark.slow
 def test_gpt2_is_drafted_for_by_its_sibling_and_by_another_vocabulary(recipe, draft):
     name = "openai-community/gpt2"
     engine, tokenizer, model = (

@@ -221,6 +221,7 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_weights(deep, trained, tmp_pa
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(deep):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -275,6 +276,7 @@ def test_a_finished_drafter_is_not_overwritten(deep, trained, capsys):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_a_short_run_on_a_real_model_guesses_something(capsys):
     prompts = Path(__file__).parents[1] / "src/forerun/bench/prompts.jsonl"
     sizes = ["--answers", "32", "--steps", "30", "--max-tokens", "48", "--batch-tokens", "200", "--minutes", "0.01"]

@@ -17,7 +17,7 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from drafters import write_prompts
-from stored_uses import BATCH, HEADS, NETWORKS, TRAINING, counts, replayed
+from stored_uses import BATCH, HEADS, NETWORKS, TRAINING, counts, recipe_for, replayed
 from tiny import write_model
 
 from forerun import Engine
@@ -114,8 +114,8 @@ def main(folder):
     counts(learner)
     learner.save_learned()
 
-    uses = {kind: Engine("model", kind, f"drafters/{kind}") for kind in (*NETWORKS, *HEADS, "judge")}
-    uses["standalone"] = Engine("model", "draft-model", "drafters/standalone")
+    kinds = (*NETWORKS, *HEADS, "judge", "standalone")
+    uses = {kind: Engine("model", recipe_for(kind), f"drafters/{kind}") for kind in kinds}
     uses["recipe"] = Engine("model", "recipe.toml", "drafters/standalone")
     uses["index"] = Engine("model", "rest", "corpus.index")
     uses["learned"] = Engine("model", "suffix", learned="tables.learned")

@@ -9,7 +9,7 @@ import ray.data
 from ray import cloudpickle
 
 from forerun.cluster.connection import users_error
-from forerun.cluster.notices import Inbox, Outbox
+from forerun.cluster.notices import Outbox
 from forerun.cluster.shares import Cluster
 from forerun.errors import ForerunError
 
@@ -36,11 +36,10 @@ def map_tasks(
     rows = ray.data.from_items([{"data": cloudpickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     pool = ray.data.ActorPoolStrategy(size=min(cluster.replicas, len(tasks)), max_tasks_in_flight_per_actor=1)
     results = rows.map(_Worker, fn_constructor_args=[start], compute=pool, **cluster.resources)
-    inbox = Inbox()
     try:
         for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
             for result, notices in map(cloudpickle.loads, batch["data"]):
-                inbox.show(notices)
+                cluster.inbox.show(notices)
                 if isinstance(result, ForerunError):
                     raise result
                 yield result

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.cluster.notices import Inbox
 from forerun.cluster.spread import LOCAL, Spread
 from forerun.errors import ForerunError
 
@@ -13,6 +14,7 @@ class Cluster(NamedTuple):
     replicas: int
     resources: dict[str, int]  # of each replica, by Ray's names
     options: dict[str, Any]  # for each replica's engine
+    inbox: Inbox  # of what the replicas log
 
     def room_in(self, free: Mapping[str, float]) -> int:
         cores = free.get("CPU", 0) // self.resources["num_cpus"]
@@ -41,7 +43,7 @@ def share(spread: Spread, options: Mapping[str, Any], nodes: Sequence[Mapping[st
     shared = [node["memory"] // count for node, count in zip(nodes, counts, strict=True) if count > 1]
     if shared and not gpus and options["memory"] is None:  # or each would count on the same memory
         own["memory"] = int(min(shared)) // 2
-    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own)
+    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own, Inbox())
 
 
 def _absolute(name: Any) -> Any:

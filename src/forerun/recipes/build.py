@@ -151,7 +151,9 @@ class _Builder:
                     raise
                 missing = _without_traceback(error)
                 if error.worth_a_notice:
-                    log.info("Drafting without %s: %s", table["part"], error)
+                    log.info(
+                        "Drafting without %s: %s", table["part"], str(error)
+                    )  # a kept record would hold its frames
                 try:
                     others = table.get("otherwise")
                     items += self._setting("otherwise", others, GenericAlias(list, kind)) if others is not None else ()

@@ -51,7 +51,7 @@ class WeightCache:
                 for array in arrays:
                     file.write(array.data)
         except ForerunError as error:
-            log.warning("The quantised weights are not kept (%s). Set FORERUN_CACHE to a folder with room", error)
+            log.warning("The quantised weights are not kept (%s). Set FORERUN_CACHE to a folder with room", str(error))
 
 
 def _checksum(arrays: Sequence[NDArray[np.uint8]]) -> bytes:

@@ -67,7 +67,7 @@ class FixedView(ViewSource):
         except ForerunError as error:
             if not self._may_stand_down:
                 raise
-            log.info("Drafting without a 4-bit copy: %s", error)
+            log.info("Drafting without a 4-bit copy: %s", str(error))
             self._lengths, self.views.extra_bytes = range(0), 0
 
     def view_for(self, subject: Subject) -> View:
