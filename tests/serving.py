@@ -12,8 +12,9 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from engines import add_requests, decoder_of, models_of, run_step, use_verifier
 from prometheus_client.parser import text_string_to_metric_families
-from tiny import END, Scripted, chain_of, loop_of
+from tiny import END, Scripted, chain_of
 
 from forerun import Engine, Sampling
 from forerun.api.call import Caller, Service
@@ -90,9 +91,9 @@ def dictated_chat(folder, text, body, step=8):
     """The whole reply and the events, from a model that says `text` if its grammar lets it, `step` tokens a pass."""
     source = Scripted([])
     engine = Engine(folder, chain_of(source, step - 1) if step > 1 else "off")
-    call = ChatCall(Service(engine._decoder, "model", Sampling()), {"messages": HELLO, **body}, Caller())
+    call = ChatCall(Service(decoder_of(engine), "model", Sampling()), {"messages": HELLO, **body}, Caller())
     (request,) = call.requests
-    source.text = [*request.tokens, *engine._decoder.models.model.tokenizer.encode_all([text])[0], END]
+    source.text = [*request.tokens, *models_of(engine).model.tokenizer.encode_all([text])[0], END]
 
     class Dictated(Keyed):
         def choose(self, tree, node, logits, sampler):
@@ -102,10 +103,10 @@ def dictated_chat(folder, text, body, step=8):
             )
             return token
 
-    loop_of(engine).verifier = Dictated()
-    loop_of(engine).add(request)
+    use_verifier(engine, Dictated())
+    add_requests(engine, request)
     while not request.finished:
-        loop_of(engine).step()
+        run_step(engine)
     assert request.output, request.error
     events = [*call.opening(), *call.read_new()]
-    return call.whole(), events, engine._decoder.models.model.tokenizer.decode(request.tokens[: request.prompt_length])
+    return call.whole(), events, models_of(engine).model.tokenizer.decode(request.tokens[: request.prompt_length])

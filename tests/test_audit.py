@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engines import decoder_of, target_of
 from tiny import END
 
 from forerun import Engine, ForerunError, Sampling
@@ -233,10 +234,10 @@ def test_a_lossy_recipes_divergence_is_measured(audit):
 def test_divergence_and_power_are_as_stated(target, temperature):
     """Tokens that come from the target, but for a known share that are its least likely."""
     engine, rng, share = Engine(target, "off"), np.random.default_rng(0), 0.1
-    fit, sampling = Fit(engine._decoder), Sampling(temperature=temperature, logit_bias={END: -100})
+    fit, sampling = Fit(decoder_of(engine)), Sampling(temperature=temperature, logit_bias={END: -100})
     for _ in range(8):
-        request = engine._decoder.request([1], sampling)
-        backend = engine._decoder.loop.backend
+        request = decoder_of(engine).request([1], sampling)
+        backend = target_of(engine)
         cache = backend.open(())
         for _ in range(400):
             ((logits,),) = backend.forward([Rows(cache, request.tokens[-1:], [-1], 1)])

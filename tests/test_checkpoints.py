@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+from engines import load_target, open_models
 from safetensors.torch import load_file, save_file
 from tiny import REAL_MODEL, VOCABULARY, altered, chain_logits, of_family, reference, reference_logits
 
 from forerun import Engine, ForerunError, Sampling
 from forerun.backends.torch import attention
-from forerun.engine.loaded import LoadedModels
 from forerun.models.model import Model
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
@@ -22,7 +22,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
 def load(folder, **options):
-    return LoadedModels(folder, threads=1, memory="1MB", **options).target
+    return load_target(folder, threads=1, memory="1MB", **options)
 
 
 def check_logits(folder, expected=None, tokens=TOKENS, **options):
@@ -194,7 +194,7 @@ def test_gemma_3_states_its_context_after_scaling(tiny, tmp_path):
 
 @pytest.mark.real_model
 def test_rounding_in_bf16_is_not_taken_for_a_fault():
-    models = LoadedModels(REAL_MODEL, backend="torch", threads=1, memory="8MB")
+    models = open_models(REAL_MODEL, backend="torch", threads=1, memory="8MB")
     assert (models.packed, models.target.shapes) == ("bf16", "trees")
 
 

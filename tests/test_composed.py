@@ -4,11 +4,12 @@ import dataclasses
 
 import numpy as np
 import pytest
+from engines import decoder_of, target_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special
 from test_invariance import samplings, texts
-from tiny import loop_of, reference, reference_logits, result
+from tiny import reference, reference_logits, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.engine.extras import Extras
@@ -103,11 +104,11 @@ def test_drafts_batches_and_caches_do_not_change_a_composed_answer(target, draft
     engine, plain = Engine(target, recipe, draft, memory=memory), Engine(target, plain_form(recipe), draft)
     expected = []
     for request in requests:
-        plain._decoder.forget()
+        decoder_of(plain).forget()
         expected.append(result(plain.generate(*request)))
     for _ in range(2):
         assert list(map(result, engine.generate_batch(*zip(*requests, strict=True)))) == expected
-    for member in loop_of(engine).backend.members:
+    for member in target_of(engine).members:
         assert member.backend().free_pages == member.backend().total_pages
 
 
@@ -116,14 +117,14 @@ def test_long_prompts_are_read_in_pieces_and_can_be_scored(target, draft):
     engine = Engine(target, "safety-aware", draft)
     first, warm = engine.generate(prompt, sampling), engine.generate(prompt, sampling)
     assert result(first) == result(warm) and warm.stats.cached_tokens > 300
-    request = engine._decoder.request(prompt + first.token_ids, sampling, Extras(score_prompt=True))
-    engine._decoder.complete([request])
+    request = decoder_of(engine).request(prompt + first.token_ids, sampling, Extras(score_prompt=True))
+    decoder_of(engine).complete([request])
     assert request.prompt_logprobs[-30:] == first.logprobs
 
 
 def passes_of(engine):
     counts = []
-    for backend in {member.backend() for member in loop_of(engine).backend.members}:
+    for backend in {member.backend() for member in target_of(engine).members}:
         backend.forward = lambda work, real=backend.forward: (counts.append(len(work)), real(work))[1]
     engine.generate("abc", Sampling(seed=0, max_tokens=60, min_tokens=60))
     return len(counts)
@@ -172,6 +173,6 @@ def test_a_bad_composition_is_refused(target, draft, formula, drafter, cause):
 
 def test_an_asked_context_is_kept_or_refused(target):
     recipe = Recipe(drafter=part("none"), target=PROMPTED)
-    assert Engine(target, recipe, context=100)._decoder.context == 100
+    assert decoder_of(Engine(target, recipe, context=100)).context == 100
     with pytest.raises(ForerunError, match="lower context"):
-        Engine(target, recipe, context=Engine(target, "off")._decoder.context)
+        Engine(target, recipe, context=decoder_of(Engine(target, "off")).context)

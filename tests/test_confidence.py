@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from tiny import VOCABULARY, Text, loop_of, reference, reference_logits
+from engines import drafter_of
+from tiny import VOCABULARY, Text, reference, reference_logits
 
 from forerun import Engine, Recipe, Sampling
 from forerun.drafting.base import Ask, Guesses, Source
@@ -85,7 +86,7 @@ class Noting(Chain):
 def noted(model, source, draft, **recipe):
     engine = Engine(model, Recipe(drafter=part(Noting, sources=[source]), **recipe), draft, threads=1)
     engine.generate(PROMPT, Sampling(seed=1, temperature=1, min_tokens=0, max_tokens=12))
-    seen = loop_of(engine).drafter.seen
+    seen = drafter_of(engine).seen
     assert len(seen) > 1
     return seen
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from engines import load_target
 from test_invariance import RandomTrees
 from tiny import FAMILIES, VOCABULARY, altered, chain_logits, of_family, reference, reference_logits, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
-from forerun.engine.loaded import LoadedModels
 from forerun.models.model import Model
 from forerun.models.siblings import small_sibling
 
@@ -21,7 +21,7 @@ TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 150).tolist()
 @pytest.mark.parametrize("name", FAMILIES)
 def test_float32_logits_match(tiny, name, instruction_set):
     folder = of_family(tiny, name)
-    logits = chain_logits(LoadedModels(folder, weights="f32").target, TOKENS)
+    logits = chain_logits(load_target(folder, weights="f32"), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(folder), TOKENS), atol=1e-3)
 
 
@@ -61,7 +61,7 @@ def test_settings_that_older_configs_leave_out_have_transformers_defaults(tiny, 
     config = json.loads((folder / "config.json").read_text())
     left_out = {"layer_types", "no_rope_layers", "rope_parameters", "tie_word_embeddings", "rms_norm_eps"}
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in left_out} | older))
-    logits = chain_logits(LoadedModels(folder).target, TOKENS)
+    logits = chain_logits(load_target(folder), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(folder), TOKENS), atol=1e-3)
 
 
@@ -74,9 +74,7 @@ def test_gemma_3_with_a_model_of_images_runs_on_text(tiny, tmp_path):
     )
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
     model.save_pretrained(folder)
-    np.testing.assert_allclose(
-        chain_logits(LoadedModels(folder).target, TOKENS), reference_logits(model, TOKENS), atol=1e-3
-    )
+    np.testing.assert_allclose(chain_logits(load_target(folder), TOKENS), reference_logits(model, TOKENS), atol=1e-3)
 
 
 def test_stretching_sets_the_context(tiny, tmp_path):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from engines import load_target
 from tiny import VOCABULARY, byte_tokenizer, chain_logits, reference, reference_logits
 
-from forerun.engine.loaded import LoadedModels
 from forerun.models.config import PYTORCH_KEYS
 from forerun.models.families import COMMON_KEYS, FAMILIES
 from forerun.models.model import Model
@@ -127,7 +127,7 @@ def check_configs(family, seeds, folder):
         is_native = not Model(folder / str(seed)).why_not_native
         native += is_native
         for backend in ("native", "torch") if is_native else ("torch",):
-            target = LoadedModels(folder / str(seed), backend=backend, threads=1, memory="1MB").target
+            target = load_target(folder / str(seed), backend=backend, threads=1, memory="1MB")
             message = f"seed {seed} on {backend}: {config}"
             np.testing.assert_allclose(chain_logits(target, TOKENS), expected, atol=2e-3, err_msg=message)
     assert native >= len(seeds) / 3

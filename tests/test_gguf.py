@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import pytest
 import sentencepiece
+from engines import load_target
 from huggingface_hub import hf_hub_download
 from serving import HELLO
 from tiny import FAMILIES, REAL_MODEL, chain_logits, of_family, reference, reference_logits, result
@@ -19,7 +20,6 @@ from tiny_gguf import Type, quantised, write_gguf
 
 from forerun import Engine, ForerunError, Sampling, _core
 from forerun.drafting.vocabularies import Dictionary
-from forerun.engine.loaded import LoadedModels
 from forerun.models.gguf.vocabulary import build_tokenizer
 from forerun.models.model import Model
 from forerun.models.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def test_packing_keeps_every_value(kind, flat):
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "windows" not in name])
 def test_each_family_matches_transformers(tiny, tmp_path, name):
     folder = of_family(tiny, name)
-    logits = chain_logits(LoadedModels(write_gguf(folder, tmp_path / "model.gguf")).target, TOKENS)
+    logits = chain_logits(load_target(write_gguf(folder, tmp_path / "model.gguf")), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(folder), TOKENS), atol=1e-3)
 
 
@@ -57,12 +57,12 @@ def test_each_family_matches_transformers(tiny, tmp_path, name):
 def test_each_type_stays_close_and_keeps_the_same_answer(tiny, tmp_path, kinds, caplog):
     plain = shutil.copytree(tiny(**WIDE), tmp_path / "plain")
     path = write_gguf(tiny(**WIDE), tmp_path / "model.gguf", kinds, plain)
-    backend, expected = LoadedModels(path).target, reference_logits(reference(plain), TOKENS)
+    backend, expected = load_target(path), reference_logits(reference(plain), TOKENS)
     assert np.linalg.norm(chain_logits(backend, TOKENS) - expected) < 0.06 * np.linalg.norm(expected)
     assert (
         (backend.weight_bytes > 2 * path.stat().st_size) == ("is widened to f32" in caplog.text) == (Type.Q3_K in kinds)
     )
-    exact = chain_logits(LoadedModels(path, weights="f32").target, TOKENS)
+    exact = chain_logits(load_target(path, weights="f32"), TOKENS)
     np.testing.assert_allclose(exact, expected, atol=5e-3)
     answer = result(Engine(path, "off").generate(TOKENS, SEEDED))
     try:

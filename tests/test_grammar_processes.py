@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 import pytest
+from engines import decoder_of
 from hard_schemas import chain_of_references, optional_properties
 from tiny import END
 
@@ -133,10 +134,10 @@ def test_a_mask_that_kills_its_process_fails_that_grammar_alone(model, monkeypat
 def test_a_mask_that_is_too_complex_ends_its_request_and_no_other(target):
     engine = Engine(target, "off")
     samplings = [Sampling(regex="b|c(a{1000}){1000}", logit_bias={ord("c"): 100}), Sampling(regex="yes")]
-    slow, ordinary = (engine._decoder.request("x", sampling) for sampling in samplings)
-    assert engine._decoder.complete([ordinary])[0].text == "yes"
+    slow, ordinary = (decoder_of(engine).request("x", sampling) for sampling in samplings)
+    assert decoder_of(engine).complete([ordinary])[0].text == "yes"
     with pytest.raises(ForerunError, match="cannot be enforced"):
-        engine._decoder.complete([slow])
+        decoder_of(engine).complete([slow])
     assert engine.generate("x", samplings[1]).text == "yes"
 
 

@@ -5,9 +5,10 @@ import math
 import random
 
 import pytest
+from engines import drafter_of
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import Scripted, Text, chain_of, loop_of, result
+from tiny import Scripted, Text, chain_of, result
 
 from forerun import Engine, Recipe, Sampling
 from forerun.drafting.base import Guesses, Outcome, Source, Step
@@ -220,7 +221,7 @@ def test_staging_gives_the_same_drafts_in_fewer_draft_passes(target, draft):
 
     def run(source):
         engine, passes = Engine(target, Recipe(drafter=chain_of(source, 4).drafter), draft), []
-        backend = next(part for part in loop_of(engine).drafter.walk() if hasattr(part, "backend")).backend
+        backend = next(part for part in drafter_of(engine).walk() if hasattr(part, "backend")).backend
         forward = backend.forward
         backend.forward = lambda *arguments: passes.append(1) or forward(*arguments)
         output = engine.generate([1], sampling)

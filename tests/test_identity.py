@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 import pytest
+from engines import load_target
 from tiny import altered, chain_logits, chain_of
 from tiny_gguf import write_gguf
 
 from forerun import Engine
-from forerun.engine.loaded import LoadedModels
 from forerun.models import identity
 from forerun.models.identity import files_identity, model_identity
 from forerun.models.model import Model
@@ -91,7 +91,7 @@ def test_a_file_is_not_hashed_within_the_tick_of_its_last_change(large, monkeypa
 
 def test_the_weight_cache_notices_a_model_of_the_same_size_and_time(target, draft, tmp_path):
     def logits(folder):
-        return chain_logits(LoadedModels(folder, weights="q8", threads=1).target, [1, 2]).tobytes()
+        return chain_logits(load_target(folder, weights="q8", threads=1), [1, 2]).tobytes()
 
     folder = altered(target, tmp_path)
     assert logits(folder) == logits(target)

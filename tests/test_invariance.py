@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from engines import all_pages_free, decoder_of, load_target, models_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import VOCABULARY, all_pages_free, chain_logits, result
+from tiny import VOCABULARY, chain_logits, result
 
 from forerun import Engine, Recipe, Sampling, _core
 from forerun.backends.base import Rows
 from forerun.drafting.base import Drafter
 from forerun.drafting.tracking import Tracker
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
 from forerun.recipes.catalogue import NAMED
 from forerun.training.plan import ARCHITECTURES
 from forerun.tree import DraftTree
@@ -44,7 +44,7 @@ samplings = st.builds(
 
 @functools.cache
 def backend(folder, weights, threads):
-    return LoadedModels(folder, weights=weights, threads=threads).target
+    return load_target(folder, weights=weights, threads=threads)
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def plain_engine(folder, weights):
 
 def plain(folder, weights, prompt, sampling):
     engine = plain_engine(folder, weights)
-    engine._decoder.models.forget()
+    models_of(engine).forget()
     return engine.generate(prompt, sampling)
 
 
@@ -150,7 +150,7 @@ def test_every_keyed_recipe_gives_plain_output_where_it_drafts(target, draft, in
     prompt = random.Random(0).choices(b"ab", k=80)
     sampling = Sampling(seed=1, max_tokens=60, logit_bias=dict.fromkeys(b"ab", 30), logprobs=3)
     expected = plain(target, "auto", prompt, sampling)
-    decoder = Engine(target, recipe, index if recipe in INDEXED else draft, threads=1)._decoder
+    decoder = decoder_of(Engine(target, recipe, index if recipe in INDEXED else draft, threads=1))
     request = decoder.request(
         prompt, sampling, Extras(prediction=Tracker(expected.token_ids[:20] + expected.token_ids[25:]))
     )
@@ -173,7 +173,7 @@ def test_both_layouts_of_the_weights_agree(target, weights, instruction_set, mon
     logits = []
     for streams in (False, True):
         monkeypatch.setattr("forerun.backends.native.weights.reads_streams_faster", lambda streams=streams: streams)
-        model = LoadedModels(target, weights=weights).target
+        model = load_target(target, weights=weights)
         logits.append([chain_logits(model, list(range(rows))).tobytes() for rows in (1, 5, 40)])
     assert logits[0] == logits[1]
 
@@ -190,7 +190,7 @@ def test_a_warm_cache_equals_a_cold_one(target, draft):
 
 def test_requests_that_run_out_of_pages_resume_with_the_same_text(target, draft):
     engine = Engine(target, "draft-model", draft, memory="500kB")
-    assert engine._decoder.models.target.total_pages < 10
+    assert models_of(engine).target.total_pages < 10
     prompts, sampling = [[n] * (10 + n) for n in range(8)], Sampling(max_tokens=120, min_tokens=120, seed=3, logprobs=1)
     outputs = engine.generate_batch(prompts, sampling)
     assert list(map(result, outputs)) == [result(plain(target, "auto", prompt, sampling)) for prompt in prompts]

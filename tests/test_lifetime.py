@@ -10,7 +10,8 @@ import weakref
 from pathlib import Path
 
 import pytest
-from tiny import ALWAYS, Scripted, all_pages_free, chain_of
+from engines import all_pages_free, draft_backends, models_of
+from tiny import ALWAYS, Scripted, chain_of
 
 from forerun import Engine, ForerunError, Sampling
 from forerun.recipes.catalogue import NAMED
@@ -30,8 +31,8 @@ def no_collector(caplog):
 
 
 def weights_of(engine):
-    models = engine._decoder.models
-    return [weakref.ref(part) for part in (models.loader, models.target, *(each.backend for each in models._beside))]
+    models = models_of(engine)
+    return [weakref.ref(part) for part in (models.loader, models.target, *draft_backends(engine))]
 
 
 def draft_for(recipe):

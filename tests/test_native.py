@@ -9,11 +9,11 @@ import time
 import numpy as np
 import pytest
 import torch
+from engines import load_target
 from tiny import altered, chain_logits
 
 from forerun import _core
 from forerun.backends.base import Rows
-from forerun.engine.loaded import LoadedModels
 from forerun.machine import default_threads, free_memory, parse_size
 
 Format = _core.Format
@@ -53,7 +53,7 @@ def test_quantised_weights_are_cached_and_made_again_when_in_doubt(target, draft
 
     def load():
         caplog.clear()
-        return chain_logits(LoadedModels(folder, weights="q8").target, [1, 2]).tobytes(), "Quantising" in caplog.text
+        return chain_logits(load_target(folder, weights="q8"), [1, 2]).tobytes(), "Quantising" in caplog.text
 
     logits, quantised = load()
     assert quantised
@@ -159,7 +159,7 @@ def test_no_arguments_crash_the_native_code():
 
 
 def test_idle_threads_sleep(target):
-    backend = LoadedModels(target, threads=4).target
+    backend = load_target(target, threads=4)
     chain_logits(backend, list(range(100)))
     time.sleep(0.3)
     before = time.process_time()
@@ -168,7 +168,7 @@ def test_idle_threads_sleep(target):
 
 
 def test_a_forked_child_can_use_and_drop_the_pool(target):
-    backend = LoadedModels(target, threads=3).target
+    backend = load_target(target, threads=3)
     expected = chain_logits(backend, [1, 2, 3, 4, 5]).tobytes()
     if (child := os.fork()) == 0:
         signal.alarm(20)
@@ -180,10 +180,10 @@ def test_a_forked_child_can_use_and_drop_the_pool(target):
 
 def test_a_signal_stops_a_long_pass_midway(tiny):
     folder = tiny(num_hidden_layers=40, max_position_embeddings=20000)
-    backend, rows = LoadedModels(folder, weights="bf16").target, 16000
+    backend, rows = load_target(folder, weights="bf16"), 16000
     cache, handler = backend.open(()), signal.signal(signal.SIGALRM, signal.default_int_handler)
     start = time.process_time()
-    chain_logits(LoadedModels(tiny(num_hidden_layers=4, max_position_embeddings=20000)).target, [1] * rows)
+    chain_logits(load_target(tiny(num_hidden_layers=4, max_position_embeddings=20000)), [1] * rows)
     four_layers, start = time.process_time() - start, time.process_time()
     signal.setitimer(signal.ITIMER_REAL, 0.05)
     try:

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from engines import all_pages_free, decoder_of, draft_backends, target_of
 from test_resident import device, on  # noqa: F401
-from tiny import ALWAYS, END, Scripted, all_pages_free, chain_of, loop_of, result
+from tiny import ALWAYS, END, Scripted, chain_of, result
 
 from forerun import Engine, ForerunError, Sampling
 from forerun.engine.extras import Extras
@@ -34,7 +35,7 @@ def spoil(backend, after, value=np.nan):
 
 def spoilt_engine(target, speculate, after, value=np.nan, draft=None):
     engine = Engine(target, speculate, draft, threads=1)
-    spoil(loop_of(engine).backend, after, value)
+    spoil(target_of(engine), after, value)
     return engine
 
 
@@ -88,7 +89,7 @@ def test_nor_does_one_whose_keys_and_values_are_bad_on_pytorch(target):
     expected = Engine(target, "off").generate(PROMPT, sampling).token_ids
     engine = Engine(target, chain_of(Scripted([*PROMPT, *expected], ALWAYS)), backend="torch", threads=1)
     with torch.inference_mode():
-        embeddings = loop_of(engine).backend._network.get_input_embeddings().weight
+        embeddings = target_of(engine)._network.get_input_embeddings().weight
         embeddings[sorted(set(range(END)) - {*PROMPT, *expected})] = torch.nan
     assert [engine.generate(PROMPT, sampling).token_ids for _ in range(2)] == [expected] * 2
 
@@ -114,7 +115,7 @@ def test_a_ratio_rule_fails_where_its_path_reaches_the_bad_row(target, draft, sp
 def test_a_prompts_scores_are_checked_and_its_neighbour_goes_on(target):
     sampling = Sampling(temperature=0, max_tokens=4, logprobs=0)
     engine = spoilt_engine(target, "off", [PROMPT[1]])
-    decoder = engine._decoder
+    decoder = decoder_of(engine)
     neighbour = decoder.request([4, 5], sampling)
     with pytest.raises(ForerunError, match=BOTH_CAUSES):
         decoder.complete([neighbour, decoder.request(PROMPT, sampling, Extras(score_prompt=True))])
@@ -130,7 +131,7 @@ def test_minus_infinity_is_only_a_probability_of_zero(target):
 @pytest.mark.parametrize("speculate", ["auto", "svip", "eagle2-tree", "speculative-sampling", "recursive-beam"])
 def test_a_drafters_bad_logits_never_fail_a_request(target, draft, speculate, value):
     engine = Engine(target, speculate, draft, threads=1)
-    (backend,) = engine._decoder.models.drafts.values()
+    (backend,) = draft_backends(engine)
     spoil(backend, range(0, END, 2), value)
     for options in ({"temperature": 0}, {"top_p": 0.9, "logit_bias": {SPOILT: -100}}):
         sampling = Sampling(seed=1, max_tokens=16, min_tokens=16, **options)
@@ -145,6 +146,6 @@ def test_a_ban_does_not_hide_a_nan_on_the_device(target, device):  # noqa: F811
     stream = engine.stream(PROMPT, Sampling(temperature=0, min_tokens=50))
     next(stream)
     with torch.inference_mode():
-        loop_of(engine).backend._network.get_output_embeddings().weight[END] = torch.nan
+        target_of(engine)._network.get_output_embeddings().weight[END] = torch.nan
     with pytest.raises(ForerunError, match=BOTH_CAUSES):
         next(stream)

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+from engines import open_models
 from scipy import special, stats
 from scipy.spatial import distance
 from tiny import VOCABULARY, reference, reference_logits
 
-from forerun.engine.loaded import LoadedModels
 from forerun.training.batches import Batch, Deck
 from forerun.training.decisions import fit, loss_of
 from forerun.training.divergences import DIVERGENCES, coarse_laws
@@ -219,7 +219,7 @@ def test_each_exit_adds_the_loss_of_the_model_cut_off_there(deep):
     order = np.argsort(-target_probs, 1)[:, :-1].astype(np.int32)
     states = np.zeros((len(text) - 1, 1), np.uint16)
     example = Example(np.array(text, np.int32), states, order, np.take_along_axis(target_probs, order, 1))
-    batch, model, cut = Batch([example], torch.device("cpu")), LoadedModels(deep).model, reference(deep)
+    batch, model, cut = Batch([example], torch.device("cpu")), open_models(deep).model, reference(deep)
     losses = []
     for layers in (7, 3, 1):
         cut.model.layers = cut.model.layers[:layers]

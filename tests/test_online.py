@@ -5,6 +5,7 @@ import random
 import time
 
 import pytest
+from engines import open_models
 from serving import serving
 from tiny import result
 
@@ -50,7 +51,7 @@ def drafter(trained, tiny, request):
 @pytest.mark.parametrize("drafter", ["eagle3", "draft-model"], indirect=True)
 @pytest.mark.parametrize("across_owners", [False, True])
 def test_acceptance_rises_for_that_owner_alone_and_answers_stay(deep, drafter, across_owners, monkeypatch):
-    learner = Learner(LoadedModels(deep, draft=drafter[1]), NAMED[drafter[0]], across_owners)
+    learner = Learner(open_models(deep, draft=drafter[1]), NAMED[drafter[0]], across_owners)
     before = accepted(learner, "a")
     assert not learner.study()
     monkeypatch.setattr(LoadedModels, "_spare_memory", lambda _: -1)  # as when the weights took over half of it
@@ -70,7 +71,7 @@ def test_weights_that_do_no_better_are_dropped(deep, trained, monkeypatch, caplo
         student.scales = dict.fromkeys(student.scales, 0.0)
 
     monkeypatch.setattr(starts, "_find_scales", ruined)
-    learner = Learner(LoadedModels(deep, draft=trained("eagle3")), NAMED["eagle3"])
+    learner = Learner(open_models(deep, draft=trained("eagle3")), NAMED["eagle3"])
     ask(learner, prompts(100, 0))
     with caplog.at_level(logging.INFO, "forerun"):
         study(learner)
@@ -80,7 +81,7 @@ def test_weights_that_do_no_better_are_dropped(deep, trained, monkeypatch, caplo
 def test_the_buffer_and_the_owners_with_weights_are_bounded(deep, trained, monkeypatch):
     monkeypatch.setattr(online, "BUFFER_BYTES", 2_500_000)
     monkeypatch.setattr(online, "MOST_OWNERS", 1)
-    learner = Learner(LoadedModels(deep, draft=trained("eagle3")), NAMED["auto"])
+    learner = Learner(open_models(deep, draft=trained("eagle3")), NAMED["auto"])
     for owner in "abc":
         ask(learner, prompts(100, 0), owner)
         study(learner)
@@ -91,9 +92,9 @@ def test_the_buffer_and_the_owners_with_weights_are_bounded(deep, trained, monke
 
 def test_what_cannot_learn_is_refused(deep, trained):
     with pytest.raises(ForerunError, match="name one with draft"):
-        Learner(LoadedModels(deep), NAMED["auto"])
+        Learner(open_models(deep), NAMED["auto"])
     with pytest.raises(ForerunError, match="no drafter that can learn"):
-        Learner(LoadedModels(deep, draft=trained("eagle3")), NAMED["suffix"])
+        Learner(open_models(deep, draft=trained("eagle3")), NAMED["suffix"])
 
 
 def test_a_server_learns_while_idle(deep, trained):

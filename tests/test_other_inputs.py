@@ -9,8 +9,9 @@ import pytest
 import soundfile
 import torch
 import transformers
+from engines import all_pages_free, decoder_of
 from PIL import Image
-from tiny import END, VOCABULARY, Text, all_pages_free, byte_tokenizer
+from tiny import END, VOCABULARY, Text, byte_tokenizer
 
 import forerun as package
 from forerun import Engine, ForerunError, Sampling
@@ -106,7 +107,7 @@ def test_whisper_transcribes_a_file_as_generate_does(whisper, forerun):
     assert json.loads(said)["token_ids"] == expected
 
     soundfile.write("stereo.flac", np.stack([chirp(44100)] * 2, axis=1), 44100)
-    heard = engine._decoder.request(Path("stereo.flac"), None).attachment.inputs["input_features"]
+    heard = decoder_of(engine).request(Path("stereo.flac"), None).attachment.inputs["input_features"]
     assert np.abs(heard - features.numpy()).mean() < 0.01
     soundfile.write("long.wav", chirp(8000, 1.1), 8000)
     soundfile.write("empty.wav", np.zeros(0), 8000)
@@ -157,7 +158,7 @@ def test_a_text_drafter_serves_a_model_of_images(llava, target, forerun, monkeyp
     options = "--model", "llava", "--image", "1.png", "--max-tokens", 21, "--repetition-penalty", 1.3, "--json"
     assert json.loads(forerun("generate", "What is it?", *options).out)["token_ids"] == expected[1]
 
-    assert engine._decoder.request([{"role": "user", "content": "Hi"}], None).tokens == list(b"Hi:")
+    assert decoder_of(engine).request([{"role": "user", "content": "Hi"}], None).tokens == list(b"Hi:")
     for part, cause in [({"path": "llava/config.json"}, "cannot read the image"), ({"url": "0.png"}, "its 'path'")]:
         with pytest.raises(ForerunError, match=cause):
             engine.generate([{"role": "user", "content": [{"type": "image", **part}]}])

@@ -4,12 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+from engines import load_target, models_of
 from safetensors.torch import load_file, save_file
 from tiny import chain_logits, of_family, reference, reference_logits, result
 
 from forerun import Engine, Sampling
 from forerun.backends.base import Rows
-from forerun.engine.loaded import LoadedModels
 from forerun.errors import ForerunError
 
 TEXT = list(range(40, 110))
@@ -53,7 +53,7 @@ def spiked(folder, destination, projection):
 
 
 def logits_of(folder, weights="auto"):
-    return chain_logits(LoadedModels(folder, weights=weights, threads=1).target, TEXT)
+    return chain_logits(load_target(folder, weights=weights, threads=1), TEXT)
 
 
 @pytest.mark.parametrize("factor", [HUGE, 1 / HUGE])
@@ -90,7 +90,7 @@ def test_an_overflow_spoils_only_the_rows_that_see_it(tiny, tmp_path, projection
     """One layer with a window of 16 forgets the token, however the pass is cut."""
     folder = spiked(of_family(tiny, "Mistral", dtype="bfloat16", num_hidden_layers=1), tmp_path / "spiked", projection)
     tokens = [*TEXT[:20], RARE, *TEXT[20:]]
-    backend = LoadedModels(folder, threads=1).target
+    backend = load_target(folder, threads=1)
     whole = chain_logits(backend, tokens)
     assert np.flatnonzero(np.isnan(whole).all(axis=1)).tolist() == list(range(20, 36))
     sound = np.isfinite(whole).all(axis=1)
@@ -115,7 +115,7 @@ def test_an_overflow_fails_its_request_and_leaves_its_pages_harmless(tiny, draft
         with pytest.raises(ForerunError, match="not finite"):
             engine.generate([*prompt, *[RARE] * 40], sampling)
         assert result(engine.generate(prompt, sampling)) == answer
-        engine._decoder.models.forget()
+        models_of(engine).forget()
     wide = Engine(folder, "off", weights="f32", threads=1).generate([*TEXT, RARE], GREEDY)
     assert wide.token_ids[0] == reference_logits(reference(folder), [*TEXT, RARE])[-1].argmax()
 
@@ -126,6 +126,6 @@ def test_a_draft_models_overflow_changes_nothing(target, tiny, tmp_path, recipe,
     draft = spiked(tiny(dtype="bfloat16"), tmp_path / "spiked", "v_proj")
     prompt = [*TEXT, RARE]
     sampling = Sampling(temperature=temperature, seed=1, max_tokens=12, logprobs=2)
-    assert np.isnan(chain_logits(LoadedModels(draft, threads=1).target, prompt)[-1]).all()
+    assert np.isnan(chain_logits(load_target(draft, threads=1), prompt)[-1]).all()
     expected = result(Engine(target, "off", threads=1).generate(prompt, sampling))
     assert result(Engine(target, recipe, draft, threads=1).generate(prompt, sampling)) == expected

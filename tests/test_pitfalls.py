@@ -11,8 +11,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from engines import all_pages_free, decoder_of, draft_backends, run_queue_of, target_of, use_verifier
 from safetensors.torch import load_file, save_file
-from tiny import ALWAYS, END, Scripted, all_pages_free, altered, chain_logits, chain_of, loop_of, result
+from tiny import ALWAYS, END, Scripted, altered, chain_logits, chain_of, result
 
 from forerun import Engine, ForerunError, Sampling
 from forerun._core import PAGE_SLOTS
@@ -41,7 +42,7 @@ def saying(folder, tokens, length=8):
             return tokens[len(sampler._tokens) - len(PROMPT) + len(tree.branches[node])]
 
     engine = Engine(folder, chain_of(Scripted(PROMPT + tokens), length))
-    loop_of(engine).verifier = Dictated()
+    use_verifier(engine, Dictated())
     return engine
 
 
@@ -177,7 +178,7 @@ def test_characters_split_across_steps_arrive_whole(target, length):
 def test_accepted_drafts_have_plain_log_probabilities(target):
     output = compare(target, dataclasses.replace(SEEDED, top_k=5, temperature=0.5, presence_penalty=1))
     assert output.stats.accepted > 20
-    backend = loop_of(Engine(target, "off")).backend
+    backend = target_of(Engine(target, "off"))
     expected = torch.tensor(chain_logits(backend, PROMPT + output.token_ids)).double().log_softmax(-1)
     for entry, row in zip(output.logprobs, expected[len(PROMPT) - 1 :], strict=False):
         assert entry.logprob == pytest.approx(row[entry.token_id].item(), abs=1e-5)
@@ -226,7 +227,7 @@ def test_an_interrupt_anywhere_leaves_the_engine_sound(target, draft, recipe):
 @pytest.mark.parametrize(("recipe", "place"), [("layerskip", "views"), ("ensemble", "follower.py")])
 def test_a_request_outlives_an_interrupt_of_its_step(target, draft, recipe, place):
     engine, rng = Engine(target, recipe, draft), random.Random(0)
-    expected, decoder, countdown = result(engine.generate(PROMPT, SEEDED)), engine._decoder, 0
+    expected, decoder, countdown = result(engine.generate(PROMPT, SEEDED)), decoder_of(engine), 0
 
     def interrupt(frame, event, argument):
         nonlocal countdown
@@ -261,14 +262,14 @@ def test_a_dropped_stream_frees_its_pages_and_a_held_one_waits(target, draft):
     del dropped
     gc.collect()
     assert result(engine.generate(PROMPT, SEEDED)) == expected
-    assert [request.finished for request in loop_of(engine).roster.admitted] == [False]
+    assert [request.finished for request in run_queue_of(engine).admitted] == [False]
     assert result(list(held)[-1].output) == expected
     assert all_pages_free(engine)
 
 
 def test_a_given_draft_is_used_or_the_reason_is_shown(target, draft, caplog):
     assert "draft-model" in {chunk.guessed_by for chunk in Engine(target, "draft-model", draft).stream(PROMPT, GREEDY)}
-    assert Engine(target, draft=draft)._decoder.models.drafts
+    assert draft_backends(Engine(target, draft=draft))
     assert not caplog.records
     Engine(target, "lookup", draft)
     assert "is not used: the recipe lookup takes no such draft" in caplog.text

@@ -7,6 +7,7 @@ from statistics import geometric_mean
 
 import numpy as np
 import pytest
+from engines import draft_backends
 from tiny import Text
 
 from forerun import Engine, Sampling
@@ -302,7 +303,7 @@ def test_the_first_token_does_not_wait_for_the_draft_model(target, draft, recipe
     engine = Engine(target, recipe, draft)
     stream = engine.stream("x" * 300, Sampling(min_tokens=9))
     next(stream)
-    (backend,) = engine._decoder.models.drafts.values()
+    (backend,) = draft_backends(engine)
     assert backend.free_pages == backend.total_pages
 
 

@@ -3,14 +3,14 @@
 import random
 
 import pytest
+from engines import all_pages_free, decoder_of, models_of, open_models, run_queue_of, target_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import all_pages_free, loop_of, result
+from tiny import result
 
 from forerun import Engine, Sampling
 from forerun.backends.pages import PagedCaches
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
 
 SLOTS = 4
 
@@ -79,20 +79,20 @@ def rows_computed(backend):
 
 def test_samples_read_their_prompt_once_and_share_its_pages(target, draft):
     engine, prompt = Engine(target, "draft-model", draft, memory="2MB"), list(range(200)) * 2
-    models = engine._decoder.models
+    models = models_of(engine)
     assert models.target.total_pages < 3 * len(prompt) / 32
     counts = [rows_computed(backend) for backend in (models.target, *models.drafts.values())]
     samplings = [Sampling(max_tokens=3, min_tokens=3, seed=seed) for seed in range(8)]
     outputs = engine.generate_batch([prompt] * 8, samplings)
     assert [output.stats.cached_tokens for output in outputs] == [0] + [399] * 7
     assert all(sum(own) < 600 for own in counts)
-    assert (loop_of(engine).roster.preemptions, all_pages_free(engine)) == (0, True)
+    assert (run_queue_of(engine).preemptions, all_pages_free(engine)) == (0, True)
     assert list(map(result, outputs)) == [result(Engine(target, "off").generate(prompt, each)) for each in samplings]
 
 
 def test_a_drafter_hears_once_that_a_request_has_been_preempted(target):
     engine, finished = Engine(target, "suffix", memory="200kB"), []
-    loop = loop_of(engine)
+    loop = decoder_of(engine).loop
     loop.drafter.finish = finished.append
     engine.generate_batch([[n] * 20 for n in range(8)], Sampling(max_tokens=120, min_tokens=120))
     assert 8 < len(finished) <= 8 + loop.roster.preemptions
@@ -100,14 +100,14 @@ def test_a_drafter_hears_once_that_a_request_has_been_preempted(target):
 
 def test_short_prompts_are_packed_into_one_pass(target):
     engine = Engine(target, "off")
-    counts = rows_computed(loop_of(engine).backend)
+    counts = rows_computed(target_of(engine))
     engine.generate_batch([[n] * (5 + n) for n in range(8)], Sampling(max_tokens=1))
     assert counts == [68]
 
 
 @pytest.mark.parametrize("recipe", ["suffix", "token-recycling", "stand", "aded", "hierarchy", "draft-model"])
 def test_one_owners_text_neither_drafts_for_another_nor_warms_its_caches(target, draft, recipe):
-    decoder = Engine(target, recipe, draft)._decoder
+    decoder = decoder_of(Engine(target, recipe, draft))
     counts = [rows_computed(backend) for backend in (decoder.models.target, *decoder.models.drafts.values())]
 
     def work(owner):
@@ -123,7 +123,7 @@ def test_one_owners_text_neither_drafts_for_another_nor_warms_its_caches(target,
 
 @pytest.mark.parametrize("budget", [300_000, 10**6, 10**8])
 def test_pages_and_drafts_fit_the_budget(target, draft, budget):
-    models = LoadedModels(target, draft=draft, memory=budget)
+    models = open_models(target, draft=draft, memory=budget)
     models.load_draft("q8")
     pages = models.target.total_pages * (models._page_bytes + models._draft_page_bytes)
     assert 0.8 * budget < pages + models.total_nodes * 258 * 4 * 2 <= budget

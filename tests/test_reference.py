@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from engines import load_target, models_of
 from tiny import REAL_MODEL, VOCABULARY, altered, chain_logits, reference, reference_logits
 
 from forerun import Engine, Sampling
-from forerun.engine.loaded import LoadedModels
 from forerun.models.model import Model
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 150).tolist()
@@ -30,7 +30,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_float32_logits_match(tiny, shape, instruction_set):
     folder = tiny(**shape)
-    logits = chain_logits(LoadedModels(folder, weights="f32").target, TOKENS)
+    logits = chain_logits(load_target(folder, weights="f32"), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(folder), TOKENS), atol=3e-4)
 
 
@@ -54,14 +54,14 @@ def test_greedy_text_matches(tiny, shape):
 )
 def test_other_formats_stay_close(tiny, stored, weights, packed, error):
     folder = tiny(dtype=stored, initializer_range=0.08)  # larger random weights amplify any rounding
-    backend, expected = LoadedModels(folder, weights=weights).target, reference_logits(reference(folder), TOKENS)
+    backend, expected = load_target(folder, weights=weights), reference_logits(reference(folder), TOKENS)
     assert backend.weights == packed
     assert np.linalg.norm(chain_logits(backend, TOKENS) - expected) < error * np.linalg.norm(expected)
 
 
 def test_float32_tensors_get_a_float32_cache_whatever_the_config_says(target, tmp_path):
-    stored = chain_logits(LoadedModels(altered(target, tmp_path, dtype=None)).target, TOKENS)
-    assert stored.tobytes() == chain_logits(LoadedModels(target, weights="f32").target, TOKENS).tobytes()
+    stored = chain_logits(load_target(altered(target, tmp_path, dtype=None)), TOKENS)
+    assert stored.tobytes() == chain_logits(load_target(target, weights="f32"), TOKENS).tobytes()
 
 
 @pytest.mark.real_model
@@ -75,7 +75,7 @@ def test_a_real_model_matches():
     assert prompt + output.token_ids == expected
     assert output.text == tokenizer.decode(expected[len(prompt) :], skip_special_tokens=True)
     assert output.stats.passes < 20
-    logits = chain_logits(engine._decoder.models.target, expected)
+    logits = chain_logits(models_of(engine).target, expected)
     np.testing.assert_allclose(logits, reference_logits(model, expected), atol=1e-3)
 
 

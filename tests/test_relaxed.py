@@ -5,13 +5,13 @@ import re
 
 import numpy as np
 import pytest
+from engines import all_pages_free, open_models
 from hypothesis import given, settings
 from test_verifiers import pairs_of_laws
-from tiny import END, Scripted, all_pages_free, chain_of, reference, reference_logits
+from tiny import END, Scripted, chain_of, reference, reference_logits
 
 from forerun import Engine, Sampling
 from forerun.audit.enumeration import outcomes
-from forerun.engine.loaded import LoadedModels
 from forerun.recipes.catalogue import GROUPS
 from forerun.recipes.named.method import part
 from forerun.sampling.sampler import Sampler
@@ -122,7 +122,7 @@ def test_coarse_graining_rejects_by_groups(monkeypatch):
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_embeddings_are_the_models(target, backend):
     models, table = (
-        LoadedModels(target, backend=backend),
+        open_models(target, backend=backend),
         reference(target).get_input_embeddings().weight.detach().numpy(),
     )
     embeddings = models.embeddings()

@@ -4,6 +4,7 @@ import json
 import tracemalloc
 
 import pytest
+from engines import decoder_of
 from hypothesis import given
 from hypothesis import strategies as st
 from serving import HELLO
@@ -67,7 +68,7 @@ GOOD_BODIES = [
 
 @pytest.fixture(scope="module")
 def service(tiny):
-    return Service(Engine(tiny(max_position_embeddings=2048), threads=1)._decoder, "model", Sampling(max_tokens=3))
+    return Service(decoder_of(Engine(tiny(max_position_embeddings=2048), threads=1)), "model", Sampling(max_tokens=3))
 
 
 def places_in(value):

@@ -5,6 +5,7 @@ import json
 import tracemalloc
 
 import pytest
+from engines import decoder_of
 from serving import dictated_chat
 from tiny import END
 
@@ -42,7 +43,7 @@ def test_a_seed_of_minus_one_is_random(target):
 @pytest.mark.parametrize("options", [{"repetition_penalty": 1.2, "presence_penalty": 1}, {"regex": "[a-z]+"}])
 def test_a_waiting_or_finished_request_holds_nothing_of_the_vocabularys_size(tiny, options):
     vocabulary, count = 20_000, 40
-    decoder = Engine(tiny(vocab_size=vocabulary, hidden_size=16), "off", threads=1)._decoder
+    decoder = decoder_of(Engine(tiny(vocab_size=vocabulary, hidden_size=16), "off", threads=1))
     sampling = Sampling(max_tokens=3, **options)
     decoder.complete([decoder.request("warm", sampling)])
     tracemalloc.start()

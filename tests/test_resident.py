@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from engines import all_pages_free, decoder_of, target_of
 from test_torch import DEVICES, TOKENS, check_ragged_trees, folder_of
-from tiny import END, VOCABULARY, all_pages_free, loop_of
+from tiny import END, VOCABULARY
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -102,7 +103,7 @@ def test_every_option_gives_the_native_tokens_in_a_batch(target, draft, device, 
     chances = ([each.logprob for each in own[0].logprobs] for own in (outputs, expected))
     np.testing.assert_allclose(*chances, atol=1e-3)
     assert "stayed on the device" in engine.explain()
-    assert loop_of(engine).backend.graphs.failures == 0
+    assert target_of(engine).graphs.failures == 0
     assert all_pages_free(engine)
 
 
@@ -118,7 +119,7 @@ def test_a_perfect_drafter_is_always_right(tiny, device, speculate, passes):
 def test_the_draft_models_cache_stays_right_past_side_branches(target, draft, device):
     sampling = Sampling(seed=1, max_tokens=90, min_tokens=90)
     resident, hosted = (on(device, target, "sequoia-tree", draft) for _ in range(2))
-    loop_of(hosted).resident = None
+    decoder_of(hosted).loop.resident = None
     own, expected = (engine.generate(TOKENS[:20], sampling).stats for engine in (resident, hosted))
     assert own.accepted_by == expected.accepted_by
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from engines import decoder_of
 from hard_schemas import chain_of_references, optional_properties
 from serving import serving
 
@@ -47,7 +48,7 @@ def server(long_model):
 
 @pytest.fixture(scope="module")
 def service(long_model):
-    return Service(Engine(long_model, "off", threads=1)._decoder, "model", Sampling())
+    return Service(decoder_of(Engine(long_model, "off", threads=1)), "model", Sampling())
 
 
 def connect(server, data=b""):

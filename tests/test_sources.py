@@ -7,9 +7,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from engines import drafter_of, open_models, target_of
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import VOCABULARY, Text, altered, chain_logits, loop_of, step_of
+from tiny import VOCABULARY, Text, altered, chain_logits, step_of
 
 from forerun import Engine, ForerunError, Recipe, Sampling, _core
 from forerun.drafting.base import Ask
@@ -23,7 +24,6 @@ from forerun.drafting.sources.recycling import Recycling
 from forerun.drafting.sources.suffix import Suffix
 from forerun.drafting.sources.trigrams import Trigrams
 from forerun.drafting.tracking import Tracker
-from forerun.engine.loaded import LoadedModels
 from forerun.tree import DraftTree
 
 SMALL_HISTORY = {"part": "suffix", "capacity": 64}
@@ -31,7 +31,7 @@ SMALL_HISTORY = {"part": "suffix", "capacity": 64}
 
 @pytest.fixture
 def resources(target):
-    return LoadedModels(target)
+    return open_models(target)
 
 
 def guess(source, tokens, branch=(), **sampling):
@@ -124,9 +124,9 @@ def test_alignment_adds_what_the_target_preferred_to_the_prompts_token():
 
 def test_prompt_logits_reach_a_source_across_chunks_and_a_warm_cache(target):
     engine, prompt, seen = Engine(target, "alignment"), list(range(200)) * 2, {}
-    (source,) = loop_of(engine).drafter.parts
+    (source,) = drafter_of(engine).parts
     source.observe_prompt = lambda _, position, logits: seen.update(enumerate(logits, position))
-    expected = chain_logits(loop_of(engine).backend, prompt)[:-1]
+    expected = chain_logits(target_of(engine), prompt)[:-1]
     engine.generate(prompt, Sampling(max_tokens=5))
     assert np.array([seen[position] for position in range(len(seen))]).tobytes() == expected.tobytes()
 

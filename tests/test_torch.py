@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from engines import all_pages_free, drafter_of, load_target, run_queue_of
 from test_invariance import RandomTrees
-from tiny import END, FAMILIES, all_pages_free, altered, loop_of, of_family, reference, reference_logits
+from tiny import END, FAMILIES, altered, of_family, reference, reference_logits
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends.base import Rows
 from forerun.drafting.sources.bridges import SharedText, SharedTokens
-from forerun.engine.loaded import LoadedModels
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 90).tolist()
 GREEDY = Sampling(temperature=0, max_tokens=40, min_tokens=40, repetition_penalty=1.3)
@@ -60,7 +60,7 @@ def test_trees_in_ragged_batches_get_the_models_own_logits(tiny, name, device):
 
 def check_ragged_trees(folder, device):
     model, rng = reference(folder), random.Random(0)
-    backend = LoadedModels(folder, backend="torch", device=device, memory="8MB").target
+    backend = load_target(folder, backend="torch", device=device, memory="8MB")
     caches = [backend.open(()) for _ in range(2)]
     for sizes in ((40, 3), (6, 30), (5, 5)):
         parents = [[node - 1 if size > 6 else rng.randrange(-1, node) for node in range(size)] for size in sizes]
@@ -97,7 +97,7 @@ def test_a_seed_gives_the_native_back_ends_tokens_warm_and_after_preemption(targ
     engine = Engine(target, Recipe(drafter=trees), backend="torch", memory="130kB")
     outputs = engine.generate_batch(prompts, sampling)
     assert [output.token_ids for output in outputs] == expected
-    assert (outputs[1].stats.cached_tokens, engine._decoder.loop.roster.preemptions > 0) == (40, True)
+    assert (outputs[1].stats.cached_tokens, run_queue_of(engine).preemptions > 0) == (40, True)
     assert all_pages_free(engine)
 
 
@@ -145,7 +145,7 @@ def test_the_bridge_is_chosen_by_how_much_is_shared(target, tmp_path, shared, br
     codec["model"]["vocab"] = {text * (1 + (at >= shared)): at for text, at in codec["model"]["vocab"].items()}
     (other / "tokenizer.json").write_text(json.dumps(codec))
     engine = Engine(target, "draft-model", other)
-    assert any(isinstance(part, bridge) for part in loop_of(engine).drafter.walk())
+    assert any(isinstance(part, bridge) for part in drafter_of(engine).walk())
     assert engine.generate(TOKENS[:20], GREEDY).token_ids == expected_text(target)
 
 

@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 import torch
 from drafters import PROMPT, QUICK, states_by_transformers, tensors_of, train, write_prompts
+from engines import open_models
 from tiny import REAL_MODEL, reference, reference_logits, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.cli.main import run
 from forerun.drafting.base import NoDraft
 from forerun.engine.decoder import Decoder
-from forerun.engine.loaded import LoadedModels
 from forerun.models.bfloat16 import widened
 from forerun.recipes.named.method import GIVEN, chain, part
 from forerun.training import examples, judging, trainer
@@ -49,7 +49,7 @@ def recorded(models, drafter, verifier, taps=(), window=512):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_examples_hold_the_targets_states_and_laws(deep, backend):
-    for example in recorded(LoadedModels(deep, backend=backend), NoDraft(), Keyed(), [2, 8]):
+    for example in recorded(open_models(deep, backend=backend), NoDraft(), Keyed(), [2, 8]):
         text = example.tokens.tolist()
         states = states_by_transformers(deep, text)
         np.testing.assert_allclose(widened(example.states), torch.cat([states[2], states[7]], 1)[:-1], 0.01, 1e-3)
@@ -62,7 +62,7 @@ def test_who_writes_the_text(deep, tiny):
     """A drafter that knows nothing of the target says tokens that the target ranks low, unless those are replaced."""
     stranger, shares = tiny(seed=5), {}
     for text in ("target", "draft", "interleaved"):
-        models = LoadedModels(deep, draft=stranger)
+        models = open_models(deep, draft=stranger)
         made = recorded(models, *speakers(text, models))
         shares[text] = np.mean([(own.top_tokens[:, :25] == own.tokens[-30:, None]).any(1) for own in made])
     assert shares["draft"] < 0.2 < shares["target"] < shares["interleaved"]

@@ -19,7 +19,18 @@ from drafters import (
     logits_in_the_engine,
     states_by_transformers,
 )
-from tiny import Scripted, Text, loop_of, result
+from engines import (
+    add_requests,
+    decoder_of,
+    draft_backends,
+    drafter_of,
+    models_of,
+    open_models,
+    run_queue_of,
+    run_step,
+    target_of,
+)
+from tiny import Scripted, Text, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends import trained as trained_backends
@@ -30,7 +41,6 @@ from forerun.drafting.base import Outcome, Step
 from forerun.drafting.growth.thompson import Thompson
 from forerun.drafting.trained.reading import Reading
 from forerun.drafting.trained.source import Trained
-from forerun.engine.loaded import LoadedModels
 from forerun.recipes.named.method import best_first, chain, part
 from forerun.training.plan import NETWORKS
 from forerun.training.students.starts import continued_student
@@ -46,9 +56,9 @@ SAMPLINGS = [
 
 
 def nothing_is_held(engine):
-    models = engine._decoder.models
-    backends = [models.target, *(own.backend for own in models._beside)]
-    readings = [own._readings for own in loop_of(engine).drafter.walk() if isinstance(own, Trained)]
+    models = models_of(engine)
+    backends = [models.target, *draft_backends(engine)]
+    readings = [own._readings for own in drafter_of(engine).walk() if isinstance(own, Trained)]
     assert readings
     return all(own.free_pages == own.total_pages for own in backends) and not any(readings)
 
@@ -63,7 +73,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
         monkeypatch.setattr(loader, "FIXED_SHAPE_DEVICES", {"cpu"})
     text, seen = logits_in_the_engine(deep, folder, 4, "native" if backend == "native" else "torch")
 
-    models = LoadedModels(deep, draft=folder)
+    models = open_models(deep, draft=folder)
     assert models.target
     student, states = (
         continued_student(models.given.trained, models.model, models.loader, torch.empty(0)),
@@ -77,7 +87,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
 
 @pytest.mark.parametrize("detach", [False, True])
 def test_hass_passes_no_gradient_back_through_a_guessed_state(deep, trained, detach):
-    models, text = LoadedModels(deep, draft=trained("eagle")), PROMPT + PROMPT[:9]
+    models, text = open_models(deep, draft=trained("eagle")), PROMPT + PROMPT[:9]
     assert models.target
     student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
     first, second = student.unroll(batch_of(text, states_by_transformers(deep, text)[-1]), 2, detach)
@@ -94,7 +104,7 @@ def test_the_text_is_plain_decodings_in_batches_and_under_auto(deep, trained, ki
             outputs = engine.generate_batch(PROMPTS, SAMPLINGS)
             assert list(map(result, outputs)) == expected
             assert speculate == "auto" or all(output.stats.drafted for output in outputs[:2])
-        assert nothing_is_held(engine) and (not memory or loop_of(engine).roster.preemptions)
+        assert nothing_is_held(engine) and (not memory or run_queue_of(engine).preemptions)
         assert speculate != "auto" or "trained costs" in engine.explain()
 
 
@@ -109,7 +119,7 @@ def test_a_cached_prompt_or_a_batch_changes_no_guess(deep, trained, kind):
 
 def test_the_target_goes_on_from_an_early_exits_states(deep, trained, monkeypatch):
     engine, starts = Engine(deep, "kangaroo", trained("kangaroo")), []
-    backend = loop_of(engine).backend
+    backend = target_of(engine)
     early = backend._early_layers
     monkeypatch.setattr(backend, "_early_layers", lambda work: starts.append(early(work)) or starts[-1])
     output = engine.generate(PROMPT, Sampling(temperature=0, min_tokens=12, max_tokens=12))
@@ -209,25 +219,25 @@ def test_an_interrupt_while_drafting_leaves_other_requests_sound(deep, trained, 
 
     interrupts = 0
     for _ in range(20):
-        loop_of(engine).add(request := engine._decoder.request(PROMPT, sampling))
+        add_requests(engine, request := decoder_of(engine).request(PROMPT, sampling))
         while not request.finished:
             countdown = rng.randint(1, 400)
             sys.settrace(interrupt)
             try:
-                loop_of(engine).step()
+                run_step(engine)
             except KeyboardInterrupt:
                 interrupts += 1
             finally:
                 sys.settrace(None)
         assert result(request.output) == result(expected) and request.output.stats.drafted
     assert interrupts >= 20
-    loop_of(engine).settle()  # the last step may have been interrupted
+    decoder_of(engine).loop.settle()  # the last step may have been interrupted
     assert nothing_is_held(engine)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_replaced_drafter_is_freed_at_once(deep, trained, backend):
-    first = LoadedModels(deep, backend=backend)
+    first = open_models(deep, backend=backend)
     assert first.target
     gc.disable()
     try:

@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 import pytest
+from engines import all_pages_free
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special
-from tiny import END, all_pages_free
+from tiny import END
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.audit.enumeration import (

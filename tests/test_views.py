@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 from drafters import ask_about_two_levels
-from tiny import REAL_MODEL, Text, all_pages_free, loop_of, of_family, reference, result
+from engines import all_pages_free, drafter_of, load_target, models_of, open_models, run_queue_of, target_of
+from tiny import REAL_MODEL, Text, of_family, reference, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends.base import Rows
@@ -19,7 +20,6 @@ from forerun.backends.native.views import Views
 from forerun.drafting.base import Ask
 from forerun.drafting.views.programme import best_layers_to_skip
 from forerun.drafting.views.search import SkipSearch
-from forerun.engine.loaded import LoadedModels
 from forerun.recipes.catalogue import GROUPS
 from forerun.recipes.named.method import best_first, chain, part
 
@@ -51,7 +51,7 @@ def with_idle_layers(source, folder, layers):
 
 
 def views_of(folder, view=None):
-    models = LoadedModels(folder)
+    models = open_models(folder)
     views = models.views()
     views.reserve(view or View())
     assert models.target
@@ -116,7 +116,7 @@ def test_the_coarse_weights_are_those_of_q4(deep):
     with views.fork([], 1, "") as fork:
         logits = views.glance([(fork, text)], view)
         assert np.abs(logits - views.glance([(fork, text)], View())).max() > 0.3
-    q4 = LoadedModels(deep, weights="q4").target
+    q4 = load_target(deep, weights="q4")
     np.testing.assert_allclose(
         logits, q4.forward([Rows(q4.open(()), text, [-1], 1)])[0], atol=0.06
     )  # its cache is float16
@@ -125,7 +125,7 @@ def test_the_coarse_weights_are_those_of_q4(deep):
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma 3"])
 def test_hidden_states_match_transformers(tiny, family):
     folder = of_family(tiny, family)
-    model, backend = reference(folder), LoadedModels(folder).target
+    model, backend = reference(folder), load_target(folder)
     with torch.no_grad():
         expected = model(torch.tensor([TEXT[:20]]), output_hidden_states=True).hidden_states
         ((logits, states),) = backend.inspect(
@@ -165,7 +165,7 @@ def test_views_never_change_the_answer(deep, recipe, memory, monkeypatch):
 
 def test_verification_repeats_none_of_an_early_exits_work(deep):
     engine, rows = Engine(deep, Recipe(drafter=chain(part("view", exit=0.5), 3))), [0] * (2 * LAYERS + 2)
-    backend = loop_of(engine).backend
+    backend = target_of(engine)
 
     class Counting:
         def run(self, segments, wanted, main, stages=(), states=None, taps=(), program=backend.program):
@@ -208,14 +208,14 @@ def test_the_programme_finds_the_layers_that_do_nothing(idle):
 def test_the_online_search_finds_them_too(idle):
     engine = Engine(idle, Recipe(drafter=chain(part("online-skips", skip=1 / 3), 1)))
     engine.generate(TEXT, Sampling(temperature=0, max_tokens=300, min_tokens=300, repetition_penalty=1))
-    (source,) = loop_of(engine).drafter.parts
+    (source,) = drafter_of(engine).parts
     assert source.view_for(Text([])).skipped == IDLE
 
 
 def test_the_search_beforehand_finds_them_and_is_kept(idle, caplog):
     caplog.set_level("INFO", "forerun")
     recipe = Recipe(drafter=chain(part("searched-skips", trials=40), 4))
-    first, second = (loop_of(Engine(idle, recipe)).drafter.parts[0].view_for(None) for _ in range(2))
+    first, second = (drafter_of(Engine(idle, recipe)).parts[0].view_for(None) for _ in range(2))
     assert first == second and first.skipped >= IDLE and caplog.text.count("Searching") == 1
 
 
@@ -223,11 +223,11 @@ def test_a_request_takes_the_skips_of_the_nearest_example(deep, tmp_path):
     texts = {"letters": "abcab cabca " * 5, "digits": "12312 31231 " * 5}
     (tmp_path / "own.jsonl").write_text("\n".join(json.dumps({"category": k, "prompt": v}) for k, v in texts.items()))
     engine = Engine(deep, Recipe(drafter=chain(part("nearest-skips", examples="own.jsonl", trials=3), 2)))
-    (source,) = loop_of(engine).drafter.parts
+    (source,) = drafter_of(engine).parts
     for text, view in zip(["cab abc " * 9, "321 132 " * 9], source._anchor_views, strict=True):
         stream = engine.stream([{"role": "user", "content": text}], LONG)
         next(stream)
-        assert source.view_for(loop_of(engine).roster.admitted[0]) is view
+        assert source.view_for(run_queue_of(engine).admitted[0]) is view
         stream.close()
 
 
@@ -236,7 +236,7 @@ def test_the_exit_moves_to_where_the_rest_does_nothing(deep, tmp_path):
     stream = engine.stream(TEXT, Sampling(temperature=0, max_tokens=200, min_tokens=200, presence_penalty=2))
     for _ in range(120):
         next(stream)
-    (request,), (source,) = loop_of(engine).roster.admitted, loop_of(engine).drafter.parts
+    (request,), (source,) = run_queue_of(engine).admitted, drafter_of(engine).parts
     assert source.view_for(request).exit == 2 and request.stats.accepted > 5 * request.stats.passes
     assert source.guess([Ask(request, ())], 1)[0].tokens
 
@@ -263,7 +263,7 @@ def test_pytorch_has_no_views(deep):
 @pytest.mark.real_model
 def test_auto_drafts_with_a_view_only_where_there_is_no_sibling():
     def sources(**options):
-        return [source.name for source in loop_of(Engine(REAL_MODEL, **options)).drafter.parts]
+        return [source.name for source in drafter_of(Engine(REAL_MODEL, **options)).parts]
 
     assert "coarse-view" in sources()
     assert "coarse-view" not in sources(weights="q8") + sources(draft=REAL_MODEL)
@@ -274,10 +274,10 @@ def test_auto_goes_on_if_the_copy_cannot_be_made(monkeypatch):
     def refuse(self, view):
         raise ForerunError("the system refused memory")
 
-    assert "4-bit copy" in Engine(REAL_MODEL)._decoder.models.describe_memory(1)
+    assert "4-bit copy" in models_of(Engine(REAL_MODEL)).describe_memory(1)
     monkeypatch.setattr(Views, "load", refuse)
     engine = Engine(REAL_MODEL)
-    assert "4-bit copy" not in engine._decoder.models.describe_memory(1)
+    assert "4-bit copy" not in models_of(engine).describe_memory(1)
     assert "coarse-view" not in engine.generate("Once", Sampling(max_tokens=20, min_tokens=20)).stats.drafted_by
 
 

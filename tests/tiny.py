@@ -121,15 +121,6 @@ def result(output):
     return output.token_ids, output.text, output.finish_reason, output.logprobs
 
 
-def loop_of(engine):
-    return engine._decoder.loop
-
-
-def all_pages_free(engine):
-    models = engine._decoder.models
-    return all(backend.free_pages == backend.total_pages for backend in (models.target, *models.drafts.values()))
-
-
 class Scripted(Source):
     """Guesses the tokens of `text`, except at the depths in `wrong_at`."""
 

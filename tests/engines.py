@@ -1,0 +1,56 @@
+"""The one place where tests reach below the public interface, so that the engine's inside can change freely."""
+
+from forerun.engine.loaded import LoadedModels
+
+
+def open_models(model, **options):
+    """The model store of an engine with these options."""
+    return LoadedModels(model, **options)
+
+
+def load_target(model, **options):
+    """The back end that runs the model."""
+    return open_models(model, **options).target
+
+
+def decoder_of(engine):
+    return engine._decoder
+
+
+def models_of(engine):
+    return decoder_of(engine).models
+
+
+def target_of(engine):
+    """The back end that the loop runs, which under a composed recipe is not the model's own."""
+    return decoder_of(engine).loop.backend
+
+
+def drafter_of(engine):
+    return decoder_of(engine).loop.drafter
+
+
+def run_queue_of(engine):
+    return decoder_of(engine).loop.roster
+
+
+def draft_backends(engine):
+    """Of every draft model and trained drafter."""
+    return [each.backend for each in models_of(engine)._beside]
+
+
+def all_pages_free(engine):
+    backends = [models_of(engine).target, *draft_backends(engine)]
+    return all(backend.free_pages == backend.total_pages for backend in backends)
+
+
+def add_requests(engine, *requests):
+    decoder_of(engine).loop.add(*requests)
+
+
+def run_step(engine):
+    decoder_of(engine).loop.step()
+
+
+def use_verifier(engine, verifier):
+    decoder_of(engine).loop.verifier = verifier
