@@ -15,7 +15,7 @@ import numpy as np
 from forerun.bench.prompts import load_questions
 from forerun.bench.race import make_requests
 from forerun.bench.traces import recorded_questions, replay, replay_decoders
-from forerun.drafting.base import Ask, Drafter, Guesses, Source, Step, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Guesses, Source, Step, roots
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.loaded import LoadedModels
 from forerun.planning.calibration import Vote, collect_votes
@@ -42,10 +42,10 @@ class Survey(Drafter):
         self._cases = cases
         self._evidence: dict[str, Guesses] = {}
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        answers = {source.name: source.guess([Ask(subjects[0], ())], GUESSES)[0] for source in self._sources}
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        answers = {source.name: source.guess([DraftQuery(requests[0], ())], GUESSES)[0] for source in self._sources}
         self._evidence = {name: guesses for name, guesses in answers.items() if guesses.tokens}
-        return roots(subjects)
+        return roots(requests)
 
     def observe(self, step: Step) -> None:
         super().observe(step)

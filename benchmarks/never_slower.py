@@ -12,7 +12,7 @@ from statistics import geometric_mean
 
 from forerun.bench.prompts import Question, load_questions
 from forerun.bench.race import take_turns
-from forerun.drafting.base import Ask, Guesses
+from forerun.drafting.base import DraftQuery, Guesses
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.engine.decoder import Decoder, make_decoders, warm_up
 from forerun.engine.extras import Extras
@@ -26,8 +26,8 @@ from forerun.sampling.options import Sampling
 class AlwaysWrong(DraftModel):
     """As costly and as confident as the draft model."""
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        return [Guesses([token ^ 0x2AAA for token in g.tokens], g.chances) for g in super().guess(asks, count)]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        return [Guesses([token ^ 0x2AAA for token in g.tokens], g.chances) for g in super().guess(queries, count)]
 
 
 class ColdModels(LoadedModels):

@@ -10,7 +10,7 @@ from tiny import reference
 
 from forerun import Engine, Recipe, Sampling
 from forerun.cli.main import run
-from forerun.drafting.base import Ask, Drafter, Source, roots
+from forerun.drafting.base import Drafter, DraftQuery, Source, roots
 from forerun.training.batches import Batch
 from forerun.training.examples import Example
 
@@ -47,15 +47,15 @@ class Prying(Drafter):
     def __init__(self, source: Source, text, depth, seen):
         self.parts, self.source, self.text, self.depth, self.seen = (source,), source, text, depth, seen
 
-    def propose(self, subjects):
-        trees = roots(subjects)
-        for subject, tree in zip(subjects, trees, strict=True):
-            root = len(subject.tokens) - 1
-            truth = tuple(self.text[root + 1 : root + self.depth])[: subject.depth_limit]
-            asks = [Ask(subject, truth[:depth]) for depth in range(len(truth) + 1)]
-            self.source.prepare([Ask(subject, (7, 8)), *asks[:2]])
-            self.source.prepare([*asks, Ask(subject, (*truth[:1], 9))])
-            self.seen |= {(root, len(ask.branch)): self.source._node(ask).logits for ask in asks}
+    def propose(self, requests):
+        trees = roots(requests)
+        for request, tree in zip(requests, trees, strict=True):
+            root = len(request.tokens) - 1
+            truth = tuple(self.text[root + 1 : root + self.depth])[: request.depth_limit]
+            queries = [DraftQuery(request, truth[:depth]) for depth in range(len(truth) + 1)]
+            self.source.prepare([DraftQuery(request, (7, 8)), *queries[:2]])
+            self.source.prepare([*queries, DraftQuery(request, (*truth[:1], 9))])
+            self.seen |= {(root, len(query.branch)): self.source._node(query).logits for query in queries}
             for depth, token in enumerate(truth[: root % 3]):
                 tree.add(depth, token, 1, "true")
         return trees
@@ -100,5 +100,5 @@ def assert_logits_match(seen, expected, tolerance=2e-3):
 def ask_about_two_levels(account, search, ready, context):
     """Stands in for the planner's choice of what to ask a model, whatever the clock says."""
     picks = [pick for pick in search.picks if ready[pick.sequence] and len(pick.branch) < 2]
-    picks = [pick for pick in picks if len(pick.branch) < search.subjects[pick.sequence].depth_limit]
+    picks = [pick for pick in picks if len(pick.branch) < search.requests[pick.sequence].depth_limit]
     return [pick for pick in picks if account not in search.spot(pick).asked], 1e9

@@ -6,7 +6,7 @@ from engines import drafter_of
 from tiny import VOCABULARY, Text, reference, reference_logits
 
 from forerun import Engine, Recipe, Sampling
-from forerun.drafting.base import Ask, Guesses, Source
+from forerun.drafting.base import DraftQuery, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.growth.adaptive import FannedChain
 from forerun.drafting.growth.chain import Chain
@@ -24,11 +24,11 @@ class Model(Source):
         self.logits = np.full(VOCABULARY, -np.inf, np.float32)
         self.logits[: len(probs)] = np.log(probs)
 
-    def guess(self, asks, count):
-        return [guesses_from(self.logits, ask, count, False) for ask in asks]
+    def guess(self, queries, count):
+        return [guesses_from(self.logits, query, count, False) for query in queries]
 
-    def confidence(self, ask, guesses):
-        return confidence_from(self.logits, ask, guesses)
+    def confidence(self, query, guesses):
+        return confidence_from(self.logits, query, guesses)
 
 
 def trees(drafter, temperature=1):
@@ -52,7 +52,7 @@ class Table(TableSource):
     def __init__(self, probs):
         self.probs = probs
 
-    def look_up(self, subject, branch):
+    def look_up(self, request, branch):
         return Guesses(list(range(len(self.probs))), self.probs)
 
 
@@ -75,12 +75,12 @@ class Noting(Chain):
         super().__init__(sources, 3)
         self.seen = []
 
-    def propose(self, subjects):
-        (source,), ask = self.parts, Ask(subjects[0], ())
-        (guesses,) = source.guess([ask], 4)
+    def propose(self, requests):
+        (source,), query = self.parts, DraftQuery(requests[0], ())
+        (guesses,) = source.guess([query], 4)
         if guesses.tokens:
-            self.seen.append((list(ask.subject.tokens), guesses, source.confidence(ask, guesses)))
-        return super().propose(subjects)
+            self.seen.append((list(query.request.tokens), guesses, source.confidence(query, guesses)))
+        return super().propose(requests)
 
 
 def noted(model, source, draft, **recipe):

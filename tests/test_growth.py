@@ -36,9 +36,9 @@ class Fixed(Source):
         weights = sorted((rng.random() ** 3 for _ in range(3)), reverse=True)
         return {token: weight / (0.1 + sum(weights)) for token, weight in enumerate(weights)}
 
-    def guess(self, asks, count):
+    def guess(self, queries, count):
         self.calls += 1
-        return [Guesses(list(self.at(b))[:count], list(self.at(b).values())[:count]) for _, b in asks]
+        return [Guesses(list(self.at(b))[:count], list(self.at(b).values())[:count]) for _, b in queries]
 
 
 def branches(drafter, **limits):

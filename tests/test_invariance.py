@@ -96,18 +96,18 @@ class RandomTrees(Drafter):
     def __init__(self, truths, rng):
         self.truths, self.rng = truths, rng
 
-    def propose(self, subjects):
-        return [self.tree(subject) for subject in subjects]
+    def propose(self, requests):
+        return [self.tree(request) for request in requests]
 
-    def tree(self, subject):
-        truth = next(text for text in self.truths if text[: len(subject.tokens)] == subject.tokens)
-        tree = DraftTree(subject.tokens[-1])
-        for _ in range(self.rng.randint(0, min(20, subject.node_limit))):
+    def tree(self, request):
+        truth = next(text for text in self.truths if text[: len(request.tokens)] == request.tokens)
+        tree = DraftTree(request.tokens[-1])
+        for _ in range(self.rng.randint(0, min(20, request.node_limit))):
             parent = self.rng.choice([len(tree) - 1, self.rng.randrange(len(tree))])
             depth = len(tree.branches[parent])
-            true_token = truth[min(len(subject.tokens) + depth, len(truth) - 1)]
+            true_token = truth[min(len(request.tokens) + depth, len(truth) - 1)]
             token = true_token if self.rng.random() < 0.6 else self.rng.randrange(VOCABULARY)
-            if depth < subject.depth_limit:
+            if depth < request.depth_limit:
                 tree.add(parent, token, 0.5, "random")
         return tree
 

@@ -90,10 +90,10 @@ class Gate(Scripted):
         super().__init__([0], ALWAYS)
         self.reached, self.opened = threading.Event(), threading.Event()
 
-    def guess(self, asks, count):
+    def guess(self, queries, count):
         self.reached.set()
         assert self.opened.wait(60)
-        return super().guess(asks, count)
+        return super().guess(queries, count)
 
 
 def test_a_stream_can_be_closed_while_another_thread_reads_it(target):

@@ -15,7 +15,7 @@ from tiny import END, VOCABULARY, Text, byte_tokenizer
 
 import forerun as package
 from forerun import Engine, ForerunError, Sampling
-from forerun.drafting.base import Ask
+from forerun.drafting.base import DraftQuery
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.sources.input_copy import InputCopy
 from forerun.models.inputs import Attachment, Reading
@@ -71,7 +71,7 @@ def test_an_encoder_decoder_matches_with_any_drafter(family, tmp_path, target):
 def test_input_copy_needs_a_unique_suffix(said, guess):
     text = Text(b"a cat, a bat")
     text.tokens += said
-    assert bytes(InputCopy().guess([Ask(text, ())], 1)[0].tokens) == guess
+    assert bytes(InputCopy().guess([DraftQuery(text, ())], 1)[0].tokens) == guess
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def llava(target, tmp_path):
 
 def test_a_text_drafter_serves_a_model_of_images(llava, target, forerun, monkeypatch):
     (model, processor), read, usual = llava, [], DraftModel.prepare
-    monkeypatch.setattr(DraftModel, "prepare", lambda own, asks: read.extend(asks) or usual(own, asks))
+    monkeypatch.setattr(DraftModel, "prepare", lambda own, queries: read.extend(queries) or usual(own, queries))
     prompts, expected = [], []
     for seed in (0, 1):
         image = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (30, 40, 3), np.uint8))
@@ -152,7 +152,7 @@ def test_a_text_drafter_serves_a_model_of_images(llava, target, forerun, monkeyp
     outputs = engine.generate_batch(prompts, GREEDY)
     assert [output.token_ids for output in outputs] == expected
     assert outputs[0].stats.prompt_tokens == 196 + 12
-    assert bytes(read[0].subject.tokens[:12]) == b"What is it?:"
+    assert bytes(read[0].request.tokens[:12]) == b"What is it?:"
     own = model.generate(**inputs, **LENGTHS, custom_generate=package.transformers_generate, draft=target)
     assert own[0, -21:].tolist() == expected[1]
     options = "--model", "llava", "--image", "1.png", "--max-tokens", 21, "--repetition-penalty", 1.3, "--json"

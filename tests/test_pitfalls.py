@@ -94,9 +94,9 @@ def test_a_banned_token_never_appears(target, verifier):
     favourite = Engine(target, "off").generate(PROMPT, GREEDY).token_ids[1]
 
     class Insistent(Scripted):
-        def guess(self, asks, count):
+        def guess(self, queries, count):
             return [
-                guesses._replace(law=np.eye(258, dtype=np.float32)[favourite]) for guesses in super().guess(asks, 1)
+                guesses._replace(law=np.eye(258, dtype=np.float32)[favourite]) for guesses in super().guess(queries, 1)
             ]
 
     engine = Engine(target, chain_of(Insistent([favourite]), verifier=verifier))

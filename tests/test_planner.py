@@ -70,16 +70,16 @@ class Simulated(Source):
         self.cost_hint = CostHint(0.3 * seconds, 0.01 * seconds, 1e-9, 1e-9) if model else None
         self.read, self.calls, self.stall = {}, 0, 0
 
-    def backlog(self, subject):
-        return len(subject.tokens) - self.read.get(subject, 0) if self.cost_hint else 0
+    def backlog(self, request):
+        return len(request.tokens) - self.read.get(request, 0) if self.cost_hint else 0
 
-    def guess(self, asks, count):
+    def guess(self, queries, count):
         self.calls += 1
-        subject = asks[0].subject
-        self.machine.spend(self.seconds * (1 + 0.03 * (len(asks) + self.backlog(subject))) + self.stall)
+        request = queries[0].request
+        self.machine.spend(self.seconds * (1 + 0.03 * (len(queries) + self.backlog(request))) + self.stall)
         self.stall = 0
-        self.read[subject] = len(subject.tokens)
-        places = [((branch or subject.tokens)[-1], len(subject.tokens) + len(branch)) for _, branch in asks]
+        self.read[request] = len(request.tokens)
+        places = [((branch or request.tokens)[-1], len(request.tokens) + len(branch)) for _, branch in queries]
         wrong = [random.Random(f"{self.name}{at}").random() >= self.accuracy for _, at in places]
         tokens = [(last + 7 + miss * len(self.name)) % 200 for (last, _), miss in zip(places, wrong, strict=True)]
         return [Guesses([token], [self.claims or self.accuracy]) for token in tokens]
@@ -130,8 +130,8 @@ def test_a_stepwise_source_is_asked_one_token_further_at_a_time():
     machine, asked = Machine(free_rows=64), []
     table, model = Simulated(machine, 0.7, 0.001, model=False), Simulated(machine, 0.7, 0.01)
     table.name, model.goes_stepwise, guess = "table", True, model.guess
-    model.guess = lambda asks, count: (
-        asked.append({(len(a.subject.tokens), a.branch) for a in asks}) or guess(asks, count)
+    model.guess = lambda queries, count: (
+        asked.append({(len(a.request.tokens), a.branch) for a in queries}) or guess(queries, count)
     )
     machine.run(Planner(machine, [table, model]))
     read = set()
@@ -272,7 +272,9 @@ def test_a_text_that_the_quicker_model_does_not_serve_goes_to_the_other():
     quick.hope, slow.hope = 0.9, 0.7
     planner = Planner(machine, [slow, quick])
     machine.run(planner, tokens=100)
-    quick.guess, slow.guess = (lambda asks, _, token=token: [Guesses([token], [0.9]) for _ in asks] for token in (1, 2))
+    quick.guess, slow.guess = (
+        lambda queries, _, token=token: [Guesses([token], [0.9]) for _ in queries] for token in (1, 2)
+    )
     assert [set(tree.tokens[1:]) for tree in planner.propose(texts)] == [{1}, {2}]
 
 
@@ -323,12 +325,12 @@ class ForEachRequest(Source):
         self.machine, self.accuracies, self.seconds, self.rng = machine, accuracies, seconds, random.Random(0)
         self.cost_hint = CostHint(0.3 * seconds, 0.01 * seconds, 1e-9, 1e-9)
 
-    def guess(self, asks, count):
-        self.machine.spend(self.seconds * (1 + 0.03 * len(asks)))
+    def guess(self, queries, count):
+        self.machine.spend(self.seconds * (1 + 0.03 * len(queries)))
         answers = []
-        for subject, branch in asks:
-            accuracy = self.accuracies[subject.place % len(self.accuracies)]
-            following = (branch or subject.tokens)[-1] + (1 if self.rng.random() < accuracy else 2)
+        for request, branch in queries:
+            accuracy = self.accuracies[request.place % len(self.accuracies)]
+            following = (branch or request.tokens)[-1] + (1 if self.rng.random() < accuracy else 2)
             answers.append(Guesses([following % 200], [accuracy]))
         return answers
 

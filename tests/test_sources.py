@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tiny import VOCABULARY, Text, altered, chain_logits, step_of
 
 from forerun import Engine, ForerunError, Recipe, Sampling, _core
-from forerun.drafting.base import Ask
+from forerun.drafting.base import DraftQuery
 from forerun.drafting.corpus import SEPARATOR, Corpus, sort_suffixes
 from forerun.drafting.sources.alignment import Alignment
 from forerun.drafting.sources.consensus import Consensus
@@ -35,7 +35,7 @@ def resources(target):
 
 
 def guess(source, tokens, branch=(), **sampling):
-    return source.guess([Ask(tokens if isinstance(tokens, Text) else Text(tokens, **sampling), branch)], 10)[0]
+    return source.guess([DraftQuery(tokens if isinstance(tokens, Text) else Text(tokens, **sampling), branch)], 10)[0]
 
 
 def logits_of(*laws):

@@ -39,7 +39,7 @@ def figures(folder):
 
 def recorded(models, drafter, verifier, taps=(), window=512):
     kept, prompts = [], Prompts(Plan(architecture="eagle", out=Path(), prompts=write_prompts(Path("p.txt"))))
-    recorder = Recorder(drafter, taps, window, 30, lambda subject, example: kept.append(example))
+    recorder = Recorder(drafter, taps, window, 30, lambda request, example: kept.append(example))
     sampling = Sampling(seed=0, min_tokens=30, max_tokens=30)
     Answerer(prompts, lambda _: sampling, None).answer(
         Decoder(models, "", recorder, verifier), range(6), lambda _: False

@@ -266,10 +266,10 @@ def test_waiting_states_are_bounded_and_never_doubled():
 def test_thompson_sampling_follows_acceptance():
     lengths = []
     for wrong_at in ((), (0,)):
-        drafter, subject = Thompson([Scripted(list(range(2000)), wrong_at)], 8), Text([0])
+        drafter, request = Thompson([Scripted(list(range(2000)), wrong_at)], 8), Text([0])
         for _ in range(40):
-            (tree,), length = drafter.propose([subject]), len(subject.tokens)
-            subject.tokens += range(length, length + (1 if wrong_at else len(tree)))
-            drafter.observe(Step([Outcome(subject, tree, None, length)], 1.0, 0.0))
-        lengths.append(np.mean([drafter.length_for(subject) for _ in range(50)]))
+            (tree,), length = drafter.propose([request]), len(request.tokens)
+            request.tokens += range(length, length + (1 if wrong_at else len(tree)))
+            drafter.observe(Step([Outcome(request, tree, None, length)], 1.0, 0.0))
+        lengths.append(np.mean([drafter.length_for(request) for _ in range(50)]))
     assert lengths[0] > 7 and lengths[1] < 1.2

@@ -89,13 +89,13 @@ def test_deeper_and_adaptive_trees_keep_the_law(name, grow, length, kind):
 
 def whole_run(toy, coupling, verifier, length):
     def run(dice):
-        subject, drafter = ToyText(toy, (), dice, length), Chain([Jacobi(coupling)], 3)
-        while (before := len(subject.tokens)) <= length:
-            (tree,) = drafter.propose([subject])
-            logits = subject.logits(tree)
-            subject.tokens += list(verifier.verify(tree, logits, subject.sampler))
-            drafter.observe(Step([Outcome(subject, tree, logits, before)], 1, 0))
-        return tuple(subject.tokens[1 : 1 + length])
+        request, drafter = ToyText(toy, (), dice, length), Chain([Jacobi(coupling)], 3)
+        while (before := len(request.tokens)) <= length:
+            (tree,) = drafter.propose([request])
+            logits = request.logits(tree)
+            request.tokens += list(verifier.verify(tree, logits, request.sampler))
+            drafter.observe(Step([Outcome(request, tree, logits, before)], 1, 0))
+        return tuple(request.tokens[1 : 1 + length])
 
     law = collections.Counter()
     for text, chance in outcomes(run):
@@ -117,14 +117,14 @@ def test_coupling_keeps_a_guess_as_often_as_the_two_laws_allow():
         tree, source = DraftTree(0), Jacobi("maximal")
         tree.add(tree.add(0, 1, 1, ""), token, 1, "")
         tree.draws[1] = Draws(old, [token])
-        subject = ToyText(toy, (), Dice(0), 9)
-        logits = subject.logits(tree)
-        subject.tokens.append(2)
-        source.observe(Step([Outcome(subject, tree, logits, 1)], 1, 0))
+        request = ToyText(toy, (), Dice(0), 9)
+        logits = request.logits(tree)
+        request.tokens.append(2)
+        source.observe(Step([Outcome(request, tree, logits, 1)], 1, 0))
 
-        def guess(dice, subject=subject, source=source):
-            subject.sampler.dice = dice
-            return Chain([source], 1).propose([subject])[0].tokens[1]
+        def guess(dice, request=request, source=source):
+            request.sampler.dice = dice
+            return Chain([source], 1).propose([request])[0].tokens[1]
 
         kept += old[token] * sum(chance for guessed, chance in outcomes(guess) if guessed == token)
     assert kept == pytest.approx(np.minimum(old, special.softmax(logits[1])).sum())
@@ -136,8 +136,8 @@ def test_what_is_refused_would_indeed_be_biased():
     assert distance(output_law(toy, toy_drafter(toy, "distinct"), EXACT["k-sequential"](), 3), true_law(toy, 3)) > 1e-3
 
     class Pruned(FixedTree):
-        def propose(self, subjects):
-            (tree,) = super().propose(subjects)
+        def propose(self, requests):
+            (tree,) = super().propose(requests)
             law, tokens, _ = tree.draws[0]
             tree.draws[0] = Draws(law, [max(tokens, key=law.__getitem__)])
             return [tree]

@@ -17,7 +17,7 @@ from forerun.backends.base import Rows
 from forerun.backends.native import decoder
 from forerun.backends.native.sketch import View
 from forerun.backends.native.views import Views
-from forerun.drafting.base import Ask
+from forerun.drafting.base import DraftQuery
 from forerun.drafting.views.programme import best_layers_to_skip
 from forerun.drafting.views.search import SkipSearch
 from forerun.recipes.catalogue import GROUPS
@@ -238,7 +238,7 @@ def test_the_exit_moves_to_where_the_rest_does_nothing(deep, tmp_path):
         next(stream)
     (request,), (source,) = run_queue_of(engine).admitted, drafter_of(engine).parts
     assert source.view_for(request).exit == 2 and request.stats.accepted > 5 * request.stats.passes
-    assert source.guess([Ask(request, ())], 1)[0].tokens
+    assert source.guess([DraftQuery(request, ())], 1)[0].tokens
 
 
 @pytest.mark.parametrize(

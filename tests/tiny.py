@@ -130,11 +130,11 @@ class Scripted(Source):
         self.text, self.wrong_at, self.chance = text, wrong_at, chance
         self.calls = 0
 
-    def guess(self, asks, count):
+    def guess(self, queries, count):
         self.calls += 1
         answers = []
-        for subject, branch in asks:
-            token = self.text[min(len(subject.tokens) + len(branch), len(self.text) - 1)]
+        for request, branch in queries:
+            token = self.text[min(len(request.tokens) + len(branch), len(self.text) - 1)]
             answers.append(Guesses([(token + (len(branch) in self.wrong_at)) % VOCABULARY], [self.chance]))
         return answers
 

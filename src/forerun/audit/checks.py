@@ -8,7 +8,7 @@ from typing import Any
 from forerun.audit.enumeration import KINDS, NotEnumerableError, Toy, distance, output_law, toy_drafter
 from forerun.audit.fit import FALSE_ALARMS, POWER, Fit
 from forerun.audit.reread import nudged, reread, rounding_of
-from forerun.drafting.base import Drafter, Subject
+from forerun.drafting.base import Drafter, DraftRequest
 from forerun.engine.decoder import Decoder
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
@@ -181,10 +181,10 @@ class _WithinLimits(Drafter):
     def share_pass(self, rows: int) -> None:
         self._drafter.share_pass(rows)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = self._drafter.propose(subjects)
-        for subject, tree in zip(subjects, trees, strict=True):
-            if len(tree) - 1 > subject.node_limit or max(map(len, tree.branches)) > subject.depth_limit:
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = self._drafter.propose(requests)
+        for request, tree in zip(requests, trees, strict=True):
+            if len(tree) - 1 > request.node_limit or max(map(len, tree.branches)) > request.depth_limit:
                 raise ForerunError("the drafter's tree is past its subject's node_limit or depth_limit")
         return trees
 

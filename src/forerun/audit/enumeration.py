@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from forerun.backends.base import Cache
-from forerun.drafting.base import Ask, Drafter, Guesses, Source
+from forerun.drafting.base import Drafter, DraftQuery, Guesses, Source
 from forerun.drafting.growth.fixed_tree import FixedTree
 from forerun.drafting.sources.owed import Owed
 from forerun.drafting.tracking import Tracker
@@ -136,11 +136,11 @@ class ToySource(Source):
     def __init__(self, toy: Toy, sample: bool = True) -> None:
         self._toy, self.samples = toy, sample
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers = []
-        for subject, branch in asks:
-            law = subject.sampler.law(self._toy.logits((*subject.tokens[1:], *branch))[1], branch)
-            tokens = [subject.sampler.dice.pick(law)] if self.samples else np.argsort(-law)[:count].tolist()
+        for request, branch in queries:
+            law = request.sampler.law(self._toy.logits((*request.tokens[1:], *branch))[1], branch)
+            tokens = [request.sampler.dice.pick(law)] if self.samples else np.argsort(-law)[:count].tolist()
             answers.append(Guesses(tokens, law[tokens].tolist(), law if self.samples else None))
         return answers
 
@@ -157,14 +157,14 @@ def step_outcomes(
     """What one step can leave: the text, the law that is owed, and the chance. The drafter must have no memory."""
 
     def start(dice: Dice) -> ToyText:
-        subject = ToyText(toy, text, dice, length)
-        subject.sampler.owed = dict(owed or {})
-        return subject
+        request = ToyText(toy, text, dice, length)
+        request.sampler.owed = dict(owed or {})
+        return request
 
     def verify(dice: Dice) -> tuple[Branch, dict[int, Probs]]:
-        subject = start(dice)
-        said = tuple(verifier.verify(tree, subject.logits(tree), subject.sampler))
-        return (*text, *said)[:length], subject.sampler.owed
+        request = start(dice)
+        said = tuple(verifier.verify(tree, request.logits(tree), request.sampler))
+        return (*text, *said)[:length], request.sampler.owed
 
     for tree, drafted in outcomes(lambda dice: drafter.propose([start(dice)])[0]):  # noqa: B007
         for (longer, left), chance in outcomes(verify, _MOST_VERDICTS):

@@ -92,8 +92,8 @@ class Asker:
 
     def _service_for(self, body: Json) -> Service:
         """A greedy default gives way to a row that asks for sampling, as it does to an option such as --top-p."""
-        asks = asks_for_sampling(body) or body.get("n") not in (None, 1)
-        return self._sampling_service if asks and body.get("temperature") is None else self.service
+        queries = asks_for_sampling(body) or body.get("n") not in (None, 1)
+        return self._sampling_service if queries and body.get("temperature") is None else self.service
 
     @cached_property
     def _sampling_service(self) -> Service:

@@ -18,7 +18,7 @@ Ranks = tuple[int, ...]
 """A node by the rank of each guess on the way to it."""
 
 
-class Subject(Protocol):
+class DraftRequest(Protocol):
     """What drafting may read of a request."""
 
     tokens: list[int]  # the prompt and the output so far; it only grows
@@ -51,15 +51,15 @@ class Confidence(NamedTuple):
     probs: Probs  # in any order
 
 
-class Ask(NamedTuple):
-    subject: Subject
+class DraftQuery(NamedTuple):
+    request: DraftRequest
     branch: Branch
 
 
 class Outcome(NamedTuple):
-    """What became of one tree. The subject's tokens already end with those that it gave."""
+    """What became of one tree. The request's tokens already end with those that it gave."""
 
-    subject: Subject
+    subject: DraftRequest  # the request
     tree: DraftTree
     logits: Floats  # the target's, for every node; in a replay, minus infinity off the recorded text
     length: int  # of the text up to the root
@@ -94,20 +94,20 @@ class Part:
     def start(self) -> None:
         """The target has loaded."""
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
         """At the text's tokens from `position` on, if this part needs states. Those of a cached prefix never come."""
 
-    def observe_prompt(self, subject: Subject, position: int, logits: Floats) -> None:
+    def observe_prompt(self, request: DraftRequest, position: int, logits: Floats) -> None:
         """Logits at the tokens from `position` on, if this part needs them. The last token's come as a root's."""
 
     def observe(self, step: Step) -> None:
         for part in self.parts:
             part.observe(step)
 
-    def finish(self, subject: Subject) -> None:
+    def finish(self, request: DraftRequest) -> None:
         """Frees what is held for the request. If it was only pre-empted, it will be asked about again."""
         for part in self.parts:
-            part.finish(subject)
+            part.finish(request)
 
     def walk(self) -> Iterator["Part"]:
         yield self
@@ -142,10 +142,10 @@ class Source(Part, ABC):
     """What it draws depends on what was drawn in an earlier step."""
 
     @abstractmethod
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         """Up to `count` guesses after each branch, which need not be one that this source proposed."""
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
         """What the thresholds of a chain compare. `guesses` is its answer to `ask` in this step, and is not empty.
 
         A source that ranks its guesses with the target's noise overrides this.
@@ -155,17 +155,17 @@ class Source(Part, ABC):
         unlisted = max(0, 1 - sum(guesses.chances))  # counted as one token
         return Confidence(guesses.chances[0], max(guesses.chances), np.array([*guesses.chances, unlisted]))
 
-    def serves(self, subject: Subject) -> bool:
+    def serves(self, request: DraftRequest) -> bool:
         """False if it can have nothing to say about this request."""
         return True
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
         """Does at once whatever would make guesses at these branches free."""
 
-    def is_prepared(self, ask: Ask) -> bool:
+    def is_prepared(self, query: DraftQuery) -> bool:
         return True
 
-    def backlog(self, subject: Subject) -> int | None:
+    def backlog(self, request: DraftRequest) -> int | None:
         """Tokens that it must read before it can guess, or None if it cannot serve this request."""
         return 0
 
@@ -173,7 +173,7 @@ class Source(Part, ABC):
         """Asked before it starts, of a source whose `state_at` will be used."""
         raise ForerunError(f"{self.name} has no hidden states: draft with a model that has the target's tokens")
 
-    def state_at(self, ask: Ask) -> Floats | None:
+    def state_at(self, query: DraftQuery) -> Floats | None:
         """Its last hidden state at a prepared branch."""
         return None
 
@@ -194,7 +194,7 @@ class FixedPlan(NamedTuple):
 
 class Drafter(Part, ABC):
     @abstractmethod
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
         """A tree for each request, within its limits."""
 
     @property
@@ -211,7 +211,7 @@ class Drafter(Part, ABC):
     def fixed_plan(self) -> FixedPlan | None:
         return None
 
-    def has_better_than_a_model(self, subjects: Sequence[Subject]) -> bool:
+    def has_better_than_a_model(self, requests: Sequence[DraftRequest]) -> bool:
         """Whether this step should depart from the fixed plan."""
         return False
 
@@ -220,8 +220,8 @@ class Drafter(Part, ABC):
 
 
 class NoDraft(Drafter):
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        return roots(subjects)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        return roots(requests)
 
     def fixed_plan(self) -> FixedPlan:
         return FixedPlan(None, ())
@@ -230,5 +230,5 @@ class NoDraft(Drafter):
         return ["Speculation is off."]
 
 
-def roots(subjects: Sequence[Subject]) -> list[DraftTree]:
-    return [DraftTree(subject.tokens[-1]) for subject in subjects]
+def roots(requests: Sequence[DraftRequest]) -> list[DraftTree]:
+    return [DraftTree(request.tokens[-1]) for request in requests]

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.owners import PerOwner
 from forerun.sampling.constraint import Mask
 from forerun.sampling.sampler import Sampler
@@ -19,29 +19,29 @@ class TableSource(Source):
     """What it keeps from one request to the next. The engine sets its budget, and trims it after each step."""
 
     @abstractmethod
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses: ...
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses: ...
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers = []
-        for subject, branch in asks:
-            tokens, chances, _ = self.look_up(subject, branch)
-            if tokens and (constraint := subject.sampler.constraint):
+        for request, branch in queries:
+            tokens, chances, _ = self.look_up(request, branch)
+            if tokens and (constraint := request.sampler.constraint):
                 tokens, chances, _ = _within(constraint.allowed(branch), tokens, chances)
-            if tokens and not subject.sampler.greedy:
-                tokens, chances, _ = _with_noise(subject.sampler, branch, tokens, chances)
+            if tokens and not request.sampler.greedy:
+                tokens, chances, _ = _with_noise(request.sampler, branch, tokens, chances)
             answers.append(Guesses(tokens[:count], chances[:count]))
         return answers
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        listed = self.look_up(*ask)
-        if constraint := ask.subject.sampler.constraint:
-            listed = _within(constraint.allowed(ask.branch), listed.tokens, listed.chances)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        listed = self.look_up(*query)
+        if constraint := query.request.sampler.constraint:
+            listed = _within(constraint.allowed(query.branch), listed.tokens, listed.chances)
         first_guess = listed.chances[list(listed.tokens).index(guesses.tokens[0])]
-        return super().confidence(ask, listed)._replace(first_guess=first_guess)
+        return super().confidence(query, listed)._replace(first_guess=first_guess)
 
 
-def ending(subject: Subject, branch: Branch, size: int) -> Branch:
-    return (*subject.tokens[-size:], *branch)[-size:]
+def ending(request: DraftRequest, branch: Branch, size: int) -> Branch:
+    return (*request.tokens[-size:], *branch)[-size:]
 
 
 def ranked(weights: dict[int, float], total: float) -> Guesses:

@@ -31,7 +31,7 @@ class Account:
         self.proven = False  # it has been right at least a few times
         self.served = not source.occasional  # some request has had a use for it
         self._hits = self._unheeded = 0
-        self.asks = 0  # in this step
+        self.queries = 0  # in this step
         self.seconds = 0.0
         self.total_seconds = 0.0
         self.decisions = Counter[str]()
@@ -55,7 +55,7 @@ class Account:
 
     def is_worth_asking(self, token_seconds: float, on_its_own_line: bool) -> bool:
         """For a table, where a right guess would save `token_seconds`. Only about half of those get a row."""
-        seconds = max(self.ask_seconds, self.seconds / self.asks) if self.asks > 3 else self.ask_seconds
+        seconds = max(self.ask_seconds, self.seconds / self.queries) if self.queries > 3 else self.ask_seconds
         return token_seconds * (0.5 if on_its_own_line else self.rescue_rate / 2) > seconds
 
     def record(self, rescued: bool, pass_seconds: float) -> None:
@@ -79,18 +79,18 @@ class Account:
             self._rescues, self._trials = self._rescues / 2 + hits, self._trials / 2 + trials
 
     def close_step(self, pass_seconds: float) -> None:
-        if not self.asks or not self.costs:
+        if not self.queries or not self.costs:
             self.purse += _PROBING_SHARE * pass_seconds
-        if self.asks and not self.costs:
+        if self.queries and not self.costs:
             self.purse = min(self.purse, self.ask_seconds + pass_seconds / 10)
             # A first guess reads the whole prompt, so a rise counts only when it is seen twice.
             seconds, self._last_ask_seconds = (
-                min(self.seconds / self.asks, self._last_ask_seconds),
-                self.seconds / self.asks,
+                min(self.seconds / self.queries, self._last_ask_seconds),
+                self.seconds / self.queries,
             )
             self.ask_seconds += (seconds - self.ask_seconds) * (1 if seconds > 3 * self.ask_seconds else 0.2)
         self.total_seconds += self.seconds
-        self.asks, self.seconds = 0, 0.0
+        self.queries, self.seconds = 0, 0.0
 
     def state(self) -> dict[str, Any]:
         assert self.costs

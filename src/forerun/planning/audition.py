@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from forerun.backends.base import Cache
-from forerun.drafting.base import Ask, Subject
+from forerun.drafting.base import DraftQuery, DraftRequest
 from forerun.drafting.tracking import Tracker
 from forerun.planning.account import Account
 from forerun.sampling.options import Sampling
@@ -22,7 +22,7 @@ class _Excerpt:
     cache: Cache | None = None
     siblings: Sequence[list[int]] = ()
 
-    def __init__(self, whole: Subject) -> None:
+    def __init__(self, whole: DraftRequest) -> None:
         tokens, vocab_size, self.owner = whole.tokens[-ROWS:-TRIALS], whole.sampler.vocab_size, whole.owner
         self.tokens, self.prompt_length, self.longest = tokens, len(tokens), ROWS
         self.attachment = whole.attachment
@@ -31,13 +31,13 @@ class _Excerpt:
         self.depth_limit = self.node_limit = TRIALS
 
 
-def audition(account: Account, subject: Subject, clock: Callable[[], float]) -> None:
+def audition(account: Account, request: DraftRequest, clock: Callable[[], float]) -> None:
     """Asks for each of the text's last tokens in turn. The text must have at least `ROWS`."""
     assert account.costs
-    excerpt, known = _Excerpt(subject), subject.tokens[-TRIALS:]
+    excerpt, known = _Excerpt(request), request.tokens[-TRIALS:]
     start = clock()
     try:
-        answers = account.source.guess([Ask(excerpt, tuple(known[:depth])) for depth in range(TRIALS)], _GUESSES)
+        answers = account.source.guess([DraftQuery(excerpt, tuple(known[:depth])) for depth in range(TRIALS)], _GUESSES)
         seconds = clock() - start
     finally:
         account.source.finish(excerpt)

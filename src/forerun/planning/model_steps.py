@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Subject
+from forerun.drafting.base import DraftRequest
 from forerun.planning.account import Account
 from forerun.planning.audition import ROWS as AUDITION_ROWS
 from forerun.planning.audition import TRIALS, audition
@@ -22,32 +22,32 @@ def draft_with_a_model(
         models = sorted(models, key=lambda account: _hoped_token_seconds(account, search, plain_seconds))
     taken = set[int]()
     for account in models:
-        if len(taken) == len(search.subjects):
+        if len(taken) == len(search.requests):
             account.rest()
             continue
         while _run_step(account, search, taken, plain_seconds):
             search.select(tables)
-        if account.asks and account is not models[-1]:
+        if account.queries and account is not models[-1]:
             taken |= {pick.sequence for pick in search.picks if account in search.spot(pick).asked}
 
 
 def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float) -> float:
     """0 for a model that is ready for none of the texts: it goes first, or it would never be probed."""
     assert account.costs
-    backlogs, context = [account.source.backlog(subject) for subject in search.subjects], _mean_length(search)
+    backlogs, context = [account.source.backlog(request) for request in search.requests], _mean_length(search)
     if not any(ready := _ready(account, search, backlogs, plain_seconds)):
         return 0
     unread = sum(backlog or 0 for backlog, is_ready in zip(backlogs, ready, strict=True) if is_ready)
     catching_up = account.costs.seconds(1 + unread, context) - account.costs.seconds(1, context)
-    said = min(len(subject.tokens) - subject.prompt_length for subject in search.subjects)
+    said = min(len(request.tokens) - request.prompt_length for request in search.requests)
     return _token_seconds(account, account.hoped_rate, search, plain_seconds) + catching_up / (_HORIZON + said)
 
 
 def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: float) -> bool:
     """Asks the model about every chosen node that is worth a row of it, so it checks the tables' guesses too."""
     assert account.costs
-    subjects, first = search.subjects, not account.asks
-    backlogs = [None if n in taken else account.source.backlog(subject) for n, subject in enumerate(subjects)]
+    requests, first = search.requests, not account.queries
+    backlogs = [None if n in taken else account.source.backlog(request) for n, request in enumerate(requests)]
     if backlogs.count(None) == len(backlogs):
         account.decisions["skipped: it does not serve a text of this length"] += first
         return False
@@ -58,8 +58,8 @@ def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: 
     rows = len(picks) + sum(min(1, backlogs[sequence] or 0) for sequence in sequences)  # each has a token to catch up
     if picks and gain > search.rate * account.costs.seconds(rows, context, len(sequences)):
         unread = max((backlogs[pick.sequence] or 0, pick.sequence) for pick in picks)
-        if not account.proven and _is_dear(account, subjects[unread[1]], unread[0], plain_seconds):
-            audition(account, subjects[unread[1]], search.clock)
+        if not account.proven and _is_dear(account, requests[unread[1]], unread[0], plain_seconds):
+            audition(account, requests[unread[1]], search.clock)
             return account.proven
         if first:
             account.decisions["drafted"] += 1
@@ -69,7 +69,7 @@ def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: 
         return False
 
     if backlogs[0] is not None and _probe(account, search, backlogs, plain_seconds):
-        return account.asks > 0
+        return account.queries > 0
     if not any(ready):
         account.decisions["skipped: reading the text so far would cost more than it saves"] += 1
     elif search.spot(search.picks[0]).uncovered < 0.5:
@@ -79,28 +79,28 @@ def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: 
     return False
 
 
-def _is_dear(account: Account, subject: Subject, backlog: int, plain_seconds: float) -> bool:
+def _is_dear(account: Account, request: DraftRequest, backlog: int, plain_seconds: float) -> bool:
     """Whether reading the backlog is worth an audition first. An encoder's input cannot be cut to an excerpt."""
     assert account.costs
-    length = len(subject.tokens)
+    length = len(request.tokens)
     can_audition = account.source.auditions and 2 * AUDITION_ROWS < backlog <= 2 * length
     return can_audition and account.costs.seconds(backlog, length / 2) > plain_seconds / 2
 
 
 def _probe(account: Account, search: Search, backlogs: list[int | None], plain_seconds: float) -> bool:
     assert account.costs
-    subject, backlog = search.subjects[0], backlogs[0] or 0
+    request, backlog = search.requests[0], backlogs[0] or 0
     if account.purse <= 0:
         return False
-    if _is_dear(account, subject, backlog, plain_seconds):
-        said = len(subject.tokens) - subject.prompt_length
+    if _is_dear(account, request, backlog, plain_seconds):
+        said = len(request.tokens) - request.prompt_length
         # One that is known to be good, and only dear to start, has nothing to show.
         in_doubt = not account.proven or account.rescue_rate < 0.5
         if not in_doubt or said < TRIALS or account.purse < account.costs.hopeful_seconds(AUDITION_ROWS, 0):
             return False
-        audition(account, subject, search.clock)
+        audition(account, request, search.clock)
     else:
-        if account.purse < account.costs.hopeful_seconds(1 + backlog, len(subject.tokens)):
+        if account.purse < account.costs.hopeful_seconds(1 + backlog, len(request.tokens)):
             return False
         account.decisions["probed"] += 1
         _ask(account, search, search.picks[:1], backlogs)
@@ -116,7 +116,7 @@ def _worth_asking(account: Account, search: Search, ready: list[bool], context: 
     picks: list[Pick] = []
     gain = 0.0
     for pick in search.picks:
-        if not ready[pick.sequence] or len(pick.branch) == search.subjects[pick.sequence].depth_limit:
+        if not ready[pick.sequence] or len(pick.branch) == search.requests[pick.sequence].depth_limit:
             continue
         if (spot := search.spot(pick)).forced or account in spot.asked:
             continue
@@ -136,13 +136,13 @@ def _has_read_parent(account: Account, search: Search, pick: Pick) -> bool:
 
 
 def _mean_length(search: Search) -> float:
-    return sum(len(subject.tokens) for subject in search.subjects) / len(search.subjects)
+    return sum(len(request.tokens) for request in search.requests) / len(search.requests)
 
 
 def _token_seconds(account: Account, chance: float, search: Search, plain_seconds: float) -> float:
     """Under the best plain chain."""
     assert account.costs
-    batch = len(search.subjects)
+    batch = len(search.requests)
     step_seconds = account.costs.seconds(batch, _mean_length(search), batch)
     guess_seconds = step_seconds + batch * search.row_price(batch) / search.rate
     return min((plain_seconds + n * guess_seconds) / sum(chance**i for i in range(n + 1)) for n in (0, 1, 2, 4))
@@ -159,19 +159,19 @@ def _catching_up_pays(account: Account, search: Search, sequence: int, backlog: 
     assert account.costs
     if backlog <= _SMALL_BACKLOG:
         return True
-    subject, batch = search.subjects[sequence], len(search.subjects)
+    request, batch = search.requests[sequence], len(search.requests)
     per_token = _token_seconds(account, account.rescue_rate, search, plain_seconds)
-    said = len(subject.tokens) - subject.prompt_length
+    said = len(request.tokens) - request.prompt_length
     tables_alone = (said + 1) / (search.notes[sequence].steps + 2)  # tokens for each pass
-    saving = (plain_seconds - per_token) / batch / tables_alone * min(subject.depth_limit, _HORIZON + said)
-    return saving > _CATCH_UP_MARGIN * account.costs.seconds(backlog, max(0, len(subject.tokens) - backlog / 2))
+    saving = (plain_seconds - per_token) / batch / tables_alone * min(request.depth_limit, _HORIZON + said)
+    return saving > _CATCH_UP_MARGIN * account.costs.seconds(backlog, max(0, len(request.tokens) - backlog / 2))
 
 
 def _ask(account: Account, search: Search, picks: list[Pick], backlogs: list[int | None]) -> None:
     assert account.costs
     sequences, before = {pick.sequence for pick in picks}, account.seconds
     backlog = sum(backlogs[sequence] or 0 for sequence in sequences)
-    context = max(0, sum(len(search.subjects[sequence].tokens) for sequence in sequences) - backlog / 2) / len(
+    context = max(0, sum(len(search.requests[sequence].tokens) for sequence in sequences) - backlog / 2) / len(
         sequences
     )
     search.consult([account], picks)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Drafter, FixedPlan, Outcome, Source, Step, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Outcome, Source, Step, roots
 from forerun.drafting.resources import Resources
 from forerun.errors import ForerunError
 from forerun.planning.account import Account
@@ -40,7 +40,7 @@ class Planner(Drafter):
         self._calibration = Calibration()
         self._nap = Nap()
         self._children: int | None = None  # the most that a node may have
-        self._notes: dict[Subject, Notes] = {}
+        self._notes: dict[DraftRequest, Notes] = {}
         self._search: Search | None = None
         self._plain_seconds = 0.0
         self._crowded = 0.0  # the share of recent passes that read a prompt too
@@ -54,29 +54,29 @@ class Planner(Drafter):
     def fixed_plan(self) -> FixedPlan | None:
         return FixedPlan(self._models[0].source, None) if len(self._models) == 1 else None
 
-    def has_better_than_a_model(self, subjects: Sequence[Subject]) -> bool:
-        def is_sure(subject: Subject) -> bool:
-            sources = (account.source for account in self._tables if account.source.serves(subject))
-            answers = (source.guess([Ask(subject, ())], 1)[0] for source in sources)
-            return subject.depth_limit > 0 and any(own.chances and own.chances[0] > _SURE_COPY for own in answers)
+    def has_better_than_a_model(self, requests: Sequence[DraftRequest]) -> bool:
+        def is_sure(request: DraftRequest) -> bool:
+            sources = (account.source for account in self._tables if account.source.serves(request))
+            answers = (source.guess([DraftQuery(request, ())], 1)[0] for source in sources)
+            return request.depth_limit > 0 and any(own.chances and own.chances[0] > _SURE_COPY for own in answers)
 
-        return all(map(is_sure, subjects))
+        return all(map(is_sure, requests))
 
     def share_pass(self, rows: int) -> None:
         self._other_rows = min(rows, _MOST_OTHER_ROWS)
         self._crowded += (1 - _PACE_FADING) * ((rows >= _PROMPT_ROWS) - self._crowded)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        if any(subject.sampler.constraint or subject.prediction for subject in subjects):
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        if any(request.sampler.constraint or request.prediction for request in requests):
             self._nap.wake()  # sure guesses may come at any step
         if self._nap.skips():
             self._steps += 1
             self._plain_steps += 1
-            self._rows += len(subjects)
-            return roots(subjects)
-        notes = [self._fresh_notes(subject) for subject in subjects]
-        batch = len(subjects)
-        context = sum(len(subject.tokens) for subject in subjects) / batch
+            self._rows += len(requests)
+            return roots(requests)
+        notes = [self._fresh_notes(request) for request in requests]
+        batch = len(requests)
+        context = sum(len(request.tokens) for request in requests) / batch
         self._plain_seconds = self._costs.seconds(batch, context, batch)
         prices = self._costs.row_prices(context)
         # A token that would have come in a pass that reads a prompt anyway saves only its row.
@@ -87,7 +87,7 @@ class Planner(Drafter):
         rate = (speed_up if speed_up > 1 else max(speed_up, 0.75) ** -2) * batch / usual
         prices = prices[self._other_rows :]
         search = Search(
-            subjects, notes, self._calibration, self._clock, prices, self._plain_seconds, rate, self._children
+            requests, notes, self._calibration, self._clock, prices, self._plain_seconds, rate, self._children
         )
         self._search = search
         self._probe_tables(search)
@@ -96,7 +96,7 @@ class Planner(Drafter):
         if not self._other_rows:  # a shared pass is not timed
             self._probe_rows(search, context)
             if self._needs_a_plain_timing(search, context):
-                return roots(subjects)
+                return roots(requests)
         return search.trees()
 
     def observe(self, step: Step) -> None:
@@ -109,21 +109,21 @@ class Planner(Drafter):
             thinking = self._clock() - begin + step.draft_seconds
             gained = sum(len(outcome.said) - 1 for outcome in step.outcomes)
             # Under load a right guess saves little more than its row costs, which may not cover the planning.
-            paid = gained * (1 - search.row_price(len(search.subjects))) > search.rate * thinking * (
+            paid = gained * (1 - search.row_price(len(search.requests))) > search.rate * thinking * (
                 len(step.outcomes) > 1
             )
             self._nap.record(paid, thinking / self._plain_seconds)
 
     def _observe(self, step: Step, search: Search | None) -> None:
         for account in self._accounts:
-            if account.asks or search is None:  # a source that is resting does not learn either
+            if account.queries or search is None:  # a source that is resting does not learn either
                 start = self._clock()
                 account.source.observe(step)
                 account.seconds += self._clock() - start
         if search is None:
             return
         for outcome in step.outcomes:
-            self._learn(outcome, search.row_price(len(search.subjects)))
+            self._learn(outcome, search.row_price(len(search.requests)))
         for account in self._accounts:
             account.close_step(self._plain_seconds * (1 + self._nap.length))
         batch, rows = len(step.outcomes), sum(len(outcome.tree) for outcome in step.outcomes)
@@ -150,9 +150,9 @@ class Planner(Drafter):
         self._recent_tokens = _PACE_FADING * self._recent_tokens + said
         self._recent_passes = _PACE_FADING * self._recent_passes + seconds / self._plain_seconds
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        if notes := self._notes.pop(subject, None):
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        if notes := self._notes.pop(request, None):
             self._calibration.carry_over(notes.trust)
         if not self._notes:
             self._nap.wake()
@@ -181,15 +181,15 @@ class Planner(Drafter):
             if account.costs:
                 account.costs.borrow_scale(self._costs)
 
-    def _fresh_notes(self, subject: Subject) -> Notes:
-        notes = self._notes.get(subject) or self._notes.setdefault(subject, Notes(self._calibration.first_trust()))
+    def _fresh_notes(self, request: DraftRequest) -> Notes:
+        notes = self._notes.get(request) or self._notes.setdefault(request, Notes(self._calibration.first_trust()))
         notes.spots = {}
         return notes
 
     def _probe_tables(self, search: Search) -> None:
         """A guess need not be verified to be judged: the pass gives the true token at the root anyway."""
         for account in self._tables:
-            served = next((n for n, subject in enumerate(search.subjects) if account.source.serves(subject)), None)
+            served = next((n for n, request in enumerate(search.requests) if account.source.serves(request)), None)
             account.served |= served is not None
             if served is None or account.is_worth_asking(1 / search.rate, False):
                 continue
@@ -201,7 +201,7 @@ class Planner(Drafter):
 
     def _probe_rows(self, search: Search, context: float) -> None:
         """Plain passes say nothing of what rows cost, so a long run of them is broken by a wider one."""
-        batch = len(search.subjects)
+        batch = len(search.requests)
         if len(search.picks) > batch:
             self._row_purse = min(0, self._row_purse)
             return
@@ -213,7 +213,7 @@ class Planner(Drafter):
 
     def _needs_a_plain_timing(self, search: Search, context: float) -> bool:
         """While it is in doubt whether drafts beat plain passes at all, some passes must be plain to tell."""
-        rows, batch = len(search.picks), len(search.subjects)
+        rows, batch = len(search.picks), len(search.requests)
         if rows == batch or self._drafted_since_plain < _DRAFTS_PER_PLAIN_TIMING:
             return False
         # The doubt counts for more the longer that no plain pass has been seen, since its estimate may be wrong too.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forerun.drafting.base import Ask, Guesses, Subject, roots
+from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, roots
 from forerun.planning.account import Account
 from forerun.planning.calibration import Calibration, Estimate, Trust
 from forerun.tree import Branch, DraftTree
@@ -55,7 +55,7 @@ class Search:
 
     def __init__(
         self,
-        subjects: Sequence[Subject],
+        requests: Sequence[DraftRequest],
         notes: Sequence[Notes],
         calibration: Calibration,
         clock: Callable[[], float],
@@ -64,7 +64,7 @@ class Search:
         rate: float,
         children: int | None = None,
     ) -> None:
-        self.subjects, self.notes, self.rate = subjects, notes, rate
+        self.requests, self.notes, self.rate = requests, notes, rate
         self._calibration, self.clock, self._row_prices = calibration, clock, row_prices
         self._plain_seconds, self._children = plain_seconds, children
         self.picks: list[Pick] = []  # the roots, and then the chosen nodes from the likeliest down
@@ -75,14 +75,14 @@ class Search:
 
     def select(self, tables: Sequence[Account], at_least: int = 0) -> None:
         """Chooses afresh, across the whole batch. Tables are asked about a node when it is chosen."""
-        heap = [Pick(-1.0, sequence, (), "") for sequence in range(len(self.subjects))]
+        heap = [Pick(-1.0, sequence, (), "") for sequence in range(len(self.requests))]
         sizes, self.picks = [0] * len(heap), []
         floor = 0 if at_least else self.row_price(len(heap))
         expected, seconds = 0.0, self._plain_seconds
         while heap:
             pick = heapq.heappop(heap)
             cost, sequence, branch, origin = pick
-            subject = self.subjects[sequence]
+            request = self.requests[sequence]
             rows = len(self.picks)
             if branch and rows >= len(self._row_prices):
                 break
@@ -94,52 +94,55 @@ class Search:
                 and -cost <= max(self.row_price(rows), _OWN_RATE_WEIGHT * price * expected / seconds)
             ):
                 break
-            if sizes[sequence] > subject.node_limit:
+            if sizes[sequence] > request.node_limit:
                 continue
             sizes[sequence] += 1
             self.picks.append(pick)
             expected, seconds = expected - cost, seconds + price
-            if len(branch) == subject.depth_limit:
+            if len(branch) == request.depth_limit:
                 continue
             spot = self.spot(pick)
             budget = -cost / self.rate
-            unasked = (a for a in tables if not spot.forced and a not in spot.asked and a.source.serves(subject))
+            unasked = (a for a in tables if not spot.forced and a not in spot.asked and a.source.serves(request))
             if worthwhile := [a for a in unasked if a.is_worth_asking(budget, a.name == origin)]:
                 self.consult(worthwhile, [pick])
             for chance, token, origin in spot.estimate.candidates[: self._children] if spot.estimate else ():
                 if -cost * chance <= floor:
                     break
-                if token not in subject.end_tokens:  # the pass gives it anyway, and nothing follows it
+                if token not in request.end_tokens:  # the pass gives it anyway, and nothing follows it
                     heapq.heappush(heap, Pick(cost * min(chance, 0.999), sequence, (*branch, token), origin))
 
     def spot(self, pick: Pick) -> Spot:
         spots = self.notes[pick.sequence].spots
         if (spot := spots.get(pick.branch)) is None:
             spot = spots[pick.branch] = Spot()
-            constraint = self.subjects[pick.sequence].sampler.constraint
+            constraint = self.requests[pick.sequence].sampler.constraint
             if constraint and (token := constraint.forced(pick.branch)) is not None:
                 spot.forced, spot.estimate = True, Estimate([(1.0, token, "grammar")], {}, {})
         return spot
 
     def consult(self, accounts: Sequence[Account], picks: Sequence[Pick]) -> None:
-        asks, spots = [Ask(self.subjects[pick.sequence], pick.branch) for pick in picks], list(map(self.spot, picks))
+        queries, spots = (
+            [DraftQuery(self.requests[pick.sequence], pick.branch) for pick in picks],
+            list(map(self.spot, picks)),
+        )
         for account in accounts:
             start = self.clock()
-            for spot, guesses in zip(spots, account.source.guess(asks, GUESSES), strict=True):
+            for spot, guesses in zip(spots, account.source.guess(queries, GUESSES), strict=True):
                 spot.asked.append(account)
                 if guesses.tokens:
                     spot.evidence[account.name] = guesses
             account.seconds += self.clock() - start
-            account.asks += len(asks)
-        for pick, ask, spot in zip(picks, asks, spots, strict=True):
+            account.queries += len(queries)
+        for pick, query, spot in zip(picks, queries, spots, strict=True):
             if spot.evidence and not spot.forced:
                 trust = self.notes[pick.sequence].trust
-                spot.estimate = self._calibration.estimate(spot.evidence, ask.subject.sampler.greedy, trust)
+                spot.estimate = self._calibration.estimate(spot.evidence, query.request.sampler.greedy, trust)
                 if not any(account.costs for account in spot.asked):
                     spot.from_tables = spot.estimate
 
     def trees(self) -> list[DraftTree]:
-        trees = roots(self.subjects)
+        trees = roots(self.requests)
         for pick in self.picks[len(trees) :]:
             tree = trees[pick.sequence]
             tree.add(tree.branches.index(pick.branch[:-1]), pick.branch[-1], pick.chance, pick.origin)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.drafting.base import NoDraft, Step, Subject
+from forerun.drafting.base import DraftRequest, NoDraft, Step
 from forerun.errors import ForerunError, check_integer
 from forerun.replay.cost_table import CostTable, parse_cost_table
 from forerun.sampling.options import Sampling
@@ -98,20 +98,20 @@ class Recorder(NoDraft):
     needs_prompt_logits = True
 
     def __init__(self) -> None:
-        self._tops: dict[Subject, dict[int, tuple[list[int], Floats]]] = {}
+        self._tops: dict[DraftRequest, dict[int, tuple[list[int], Floats]]] = {}
 
-    def observe_prompt(self, subject: Subject, position: int, logits: Floats) -> None:
+    def observe_prompt(self, request: DraftRequest, position: int, logits: Floats) -> None:
         for at, row in enumerate(logits, position):
             tokens = _core.top_k(row, TOP)
-            self._tops.setdefault(subject, {})[at] = tokens, row[tokens]
+            self._tops.setdefault(request, {})[at] = tokens, row[tokens]
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
             self.observe_prompt(outcome.subject, outcome.length - 1, outcome.logits)
 
-    def take(self, subject: Subject, name: str, task: str) -> Recording:
-        shape = len(subject.tokens) - 1, TOP
+    def take(self, request: DraftRequest, name: str, task: str) -> Recording:
+        shape = len(request.tokens) - 1, TOP
         top_tokens, top_logits = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
-        for at, (tokens, logits) in self._tops.pop(subject).items():
+        for at, (tokens, logits) in self._tops.pop(request).items():
             top_tokens[at, : len(tokens)], top_logits[at, : len(tokens)] = tokens, logits
-        return Recording(name, task, subject.prompt_length, list(subject.tokens), top_tokens, top_logits)
+        return Recording(name, task, request.prompt_length, list(request.tokens), top_tokens, top_logits)

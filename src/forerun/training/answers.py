@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forerun.backends.native.loader import NativeLoader
 from forerun.bench.prompts import Question, load_questions
-from forerun.drafting.base import Drafter, Subject
+from forerun.drafting.base import Drafter, DraftRequest
 from forerun.engine.decoder import Decoder
 from forerun.engine.extras import Extras
 from forerun.engine.loaded import LoadedModels
@@ -70,8 +70,8 @@ class Answerer(NamedTuple):
     draft: Path | None = None  # in place of the engine's
 
     def decoder(self, models: LoadedModels, keep: Callable[[Answer], None]) -> Decoder:
-        def kept(subject: Subject, item: Example | Verdicts) -> None:
-            keep(Answer(int(subject.owner), len(subject.tokens) - subject.prompt_length, item))
+        def kept(request: DraftRequest, item: Example | Verdicts) -> None:
+            keep(Answer(int(request.owner), len(request.tokens) - request.prompt_length, item))
 
         models = models.with_draft(self.draft, lasting=False) if self.draft else models
         return Decoder(models, "answers", *self.parts(models, kept))

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.drafting.base import Subject
+from forerun.drafting.base import DraftRequest
 from forerun.stored import StoredFormat
 from forerun.tree import Floats
 
@@ -39,7 +39,7 @@ class Verdicts(NamedTuple):
 
 
 T = TypeVar("T", Example, Verdicts)
-Keep = Callable[[Subject, Example | Verdicts], None]
+Keep = Callable[[DraftRequest, Example | Verdicts], None]
 
 
 def size_of(item: Example | Verdicts) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from forerun.backends.choice import TENSOR_PARALLEL
-from forerun.drafting.base import Subject
+from forerun.drafting.base import DraftRequest
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.trained.personal import Personal
 from forerun.drafting.trained.source import Trained
@@ -102,11 +102,11 @@ class Learner:
         """With the weights that serve this owner now as the draft."""
         return self._weights[owner][0] if owner in self._weights else self._first
 
-    def _keep(self, subject: Subject, example: Example) -> None:
-        owner = "" if self._across_owners else subject.owner
+    def _keep(self, request: DraftRequest, example: Example) -> None:
+        owner = "" if self._across_owners else request.owner
         pupil = self._pupils.setdefault(owner, _Pupil())
         # By its prompt, so that one that is asked again is not judged on what was learned from it.
-        is_held_out = zlib.crc32(repr(subject.tokens[: subject.prompt_length]).encode()) % _HELD_OUT_EVERY == 0
+        is_held_out = zlib.crc32(repr(request.tokens[: request.prompt_length]).encode()) % _HELD_OUT_EVERY == 0
         (pile := pupil.held_out if is_held_out else pupil.learned).append(example)
         pupil.fresh += 0 if is_held_out else example.roots
         self._order.append((owner, pile))

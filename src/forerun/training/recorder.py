@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from forerun import _core
-from forerun.drafting.base import Drafter, Step, Subject
+from forerun.drafting.base import Drafter, DraftRequest, Step
 from forerun.drafting.trained.reading import Reading
 from forerun.models.bfloat16 import narrowed
 from forerun.training.examples import Example
@@ -27,18 +27,23 @@ class Recorder(Drafter):
     """Around any drafter. An example has up to `longest` tokens of an answer, and `window` before them."""
 
     def __init__(
-        self, drafter: Drafter, taps: Sequence[int], window: int, longest: int, keep: Callable[[Subject, Example], None]
+        self,
+        drafter: Drafter,
+        taps: Sequence[int],
+        window: int,
+        longest: int,
+        keep: Callable[[DraftRequest, Example], None],
     ) -> None:
         self.parts, self._drafter, self.needs_states = (drafter,), drafter, taps
         self._window, self._longest, self._keep = window, longest, keep
-        self._notes: dict[Subject, _Notes] = {}
+        self._notes: dict[DraftRequest, _Notes] = {}
 
     @property
     def drawn(self) -> Drawn:
         return self._drafter.drawn
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        return self._drafter.propose(subjects)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        return self._drafter.propose(requests)
 
     def share_pass(self, rows: int) -> None:
         self._drafter.share_pass(rows)
@@ -49,8 +54,8 @@ class Recorder(Drafter):
     def explain(self) -> list[str]:
         return self._drafter.explain()
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
-        notes = self._notes.setdefault(subject, _Notes())
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
+        notes = self._notes.setdefault(request, _Notes())
         if len(notes.laws) < self._longest:
             notes.reading = notes.reading or Reading(position, position)
             rows = np.concatenate([states[tap] for tap in self.needs_states], axis=1)
@@ -65,9 +70,9 @@ class Recorder(Drafter):
                 notes.laws += [_core.likeliest(outcome.logits[node], TOP_TOKENS) for node in outcome.visited]
                 notes.end = len(outcome.subject.tokens) - 1
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        if (notes := self._notes.pop(subject, None)) is None or len(notes.laws) < 2:
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        if (notes := self._notes.pop(request, None)) is None or len(notes.laws) < 2:
             return
         first, end = max(0, notes.end - len(notes.laws) - self._window), notes.end
         states = np.zeros((end - first, 0), np.float32)
@@ -80,5 +85,5 @@ class Recorder(Drafter):
             tokens, probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
             for row, (own, chances) in enumerate(notes.laws):
                 tokens[row, : len(own)], probs[row, : len(own)] = own, chances
-            text = np.array(subject.tokens[first : end + 1], np.int32)
-            self._keep(subject, Example(text, narrowed(states), tokens, probs))
+            text = np.array(request.tokens[first : end + 1], np.int32)
+            self._keep(request, Example(text, narrowed(states), tokens, probs))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Drafter, NoDraft, Subject
+from forerun.drafting.base import Drafter, DraftRequest, NoDraft
 from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.sampling.sampler import Sampler
@@ -33,8 +33,8 @@ def recorded(
 class _Unbroken(Chain):
     """The target adds no token of its own after a chain that passed."""
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = super().propose(subjects)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = super().propose(requests)
         for tree in trees:
             tree.open_ended = len(tree) > 1
         return trees

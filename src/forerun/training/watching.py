@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.drafting.base import Ask, Drafter, Guesses, Source, Step, Subject
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Guesses, Source, Step
 from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.estimated import describe_guesses
@@ -28,23 +28,23 @@ def watched(kind: str, resources: Resources, keep: Keep) -> tuple[Drafter, Verif
 
 class _Tally:
     def __init__(self, keep: Keep) -> None:
-        self._keep, self.rows = keep, defaultdict[Subject, list[tuple[Floats, float]]](list)
+        self._keep, self.rows = keep, defaultdict[DraftRequest, list[tuple[Floats, float]]](list)
 
-    def close(self, subject: Subject) -> None:
-        if rows := self.rows.pop(subject, None):
-            self._keep(subject, Verdicts(*(np.array(column, np.float32) for column in zip(*rows, strict=True))))
+    def close(self, request: DraftRequest) -> None:
+        if rows := self.rows.pop(request, None):
+            self._keep(request, Verdicts(*(np.array(column, np.float32) for column in zip(*rows, strict=True))))
 
 
 class _Describing(Source):
     def __init__(self, kind: str, source: Source) -> None:
         self._kind, self._source, self.parts = kind, source, (source,)
-        self.seen: dict[Ask, tuple[int, Floats]] = {}  # in this step
+        self.seen: dict[DraftQuery, tuple[int, Floats]] = {}  # in this step
         if kind == "specdec++":
             source.keep_states()
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        answers, features = describe_guesses(self._kind, self._source, asks, count)
-        self.seen |= {asks[place]: (answers[place].tokens[0], own) for place, own in features.items()}
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        answers, features = describe_guesses(self._kind, self._source, queries, count)
+        self.seen |= {queries[place]: (answers[place].tokens[0], own) for place, own in features.items()}
         return answers
 
 
@@ -59,22 +59,22 @@ class WatchedGuesses(Chain):
         super().observe(step)
         for outcome in step.outcomes:
             for depth, token in enumerate(outcome.said):
-                if seen := self._describing.seen.get(Ask(outcome.subject, tuple(outcome.said[:depth]))):
+                if seen := self._describing.seen.get(DraftQuery(outcome.subject, tuple(outcome.said[:depth]))):
                     self._tally.rows[outcome.subject].append((seen[1], seen[0] == token))
         self._describing.seen = {}
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._tally.close(subject)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._tally.close(request)
 
 
 class WatchedLengths(RootChain):
     def __init__(self, resources: Resources, source: Source, keep: Keep) -> None:
         super().__init__(resources, [source], _LONGEST_CHAIN)
-        self._tally, self._seen = _Tally(keep), dict[Subject, Floats | None]()
+        self._tally, self._seen = _Tally(keep), dict[DraftRequest, Floats | None]()
 
-    def length_for(self, subject: Subject) -> int:
-        self._seen[subject] = self.features(subject)
+    def length_for(self, request: DraftRequest) -> int:
+        self._seen[request] = self.features(request)
         return self._length
 
     def observe(self, step: Step) -> None:
@@ -84,6 +84,6 @@ class WatchedLengths(RootChain):
                 self._tally.rows[outcome.subject].append((features, len(outcome.tree.path(outcome.said)) - 1))
         self._seen = {}
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._tally.close(subject)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._tally.close(request)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Guesses, Source, Step, Subject
+from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, Source, Step
 from forerun.drafting.growth.chain import Chain
 from forerun.errors import ForerunError, check_integer, check_number
 from forerun.tree import DraftTree, Drawn
@@ -51,17 +51,17 @@ class FannedChain(Chain):
     def fixed_plan(self) -> None:
         """Its shape depends on the guesses."""
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees, (source,) = super().propose(subjects), self._sources
-        for subject, tree in zip(subjects, trees, strict=True):
-            asks = [Ask(subject, branch) for branch in tree.branches[:-1]]
-            for node, guesses in enumerate(source.guess(asks, max(self._widths))):
-                width = self._width(asks[node], guesses) if guesses.tokens else 0
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees, (source,) = super().propose(requests), self._sources
+        for request, tree in zip(requests, trees, strict=True):
+            queries = [DraftQuery(request, branch) for branch in tree.branches[:-1]]
+            for node, guesses in enumerate(source.guess(queries, max(self._widths))):
+                width = self._width(queries[node], guesses) if guesses.tokens else 0
                 for token, chance in zip(guesses.tokens[:width], guesses.chances, strict=False):
-                    if tree.child(node, token) is None and len(tree) <= subject.node_limit:
+                    if tree.child(node, token) is None and len(tree) <= request.node_limit:
                         tree.add(node, token, tree.acceptance[node] * chance, source.name)
         return trees
 
-    def _width(self, ask: Ask, guesses: Guesses) -> int:
-        highest = self._sources[0].confidence(ask, guesses).highest
+    def _width(self, query: DraftQuery, guesses: Guesses) -> int:
+        highest = self._sources[0].confidence(query, guesses).highest
         return self._widths[sum(highest > level for level in _CONFIDENCES)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.backends.composed.backend import ComposedTarget
-from forerun.drafting.base import Drafter, Subject, roots
+from forerun.drafting.base import Drafter, DraftRequest, roots
 from forerun.drafting.growth.chain import Chain
 from forerun.drafting.sources.member import MemberSource
 from forerun.errors import ForerunError
@@ -23,17 +23,17 @@ class Alternate(Drafter):
         self.parts = chains = [Chain([MemberSource(composed, place)], length) for place, length in enumerate(lengths)]
         self._chains = {members[at]: chains[at] for at in sorted(range(len(members)), key=lambda at: -lengths[at])}
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = dict(zip(subjects, roots(subjects), strict=True))
-        proposers = {subject: self._proposer(subject) for subject in subjects}
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = dict(zip(requests, roots(requests), strict=True))
+        proposers = {request: self._proposer(request) for request in requests}
         for chain in self._chains.values():
-            own = [subject for subject in subjects if proposers[subject] is chain]
+            own = [request for request in requests if proposers[request] is chain]
             trees.update(zip(own, chain.propose(own), strict=True))
         for tree in trees.values():
             tree.open_ended = len(tree) > 1
         return list(trees.values())
 
-    def _proposer(self, subject: Subject) -> Chain:
-        assert subject.cache
-        ready = (m for m in self._chains if self._composed.backend.has_read(subject.cache, subject.tokens, m))
+    def _proposer(self, request: DraftRequest) -> Chain:
+        assert request.cache
+        ready = (m for m in self._chains if self._composed.backend.has_read(request.cache, request.tokens, m))
         return self._chains[next(ready, next(iter(self._chains)))]

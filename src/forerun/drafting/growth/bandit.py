@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from forerun.drafting.base import Source, Step, Subject
+from forerun.drafting.base import DraftRequest, Source, Step
 from forerun.drafting.growth.chain import Chain
 from forerun.errors import check_choice, check_integer
 from forerun.tree import MOST_NODES, DraftTree
@@ -118,15 +118,15 @@ class Bandit(Chain):
     def fixed_plan(self) -> None:
         """Its length changes from step to step."""
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        size_class = len(subjects).bit_length()
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        size_class = len(requests).bit_length()
         if size_class not in self._by_batch_size:
             self._by_batch_size[size_class] = self._make_rule(len(self._lengths))
         rule = self._by_batch_size[size_class]
         arm = rule.choose()
         self._pulled = rule, arm
         self._length = self._lengths[arm]
-        return super().propose(subjects)
+        return super().propose(requests)
 
     def observe(self, step: Step) -> None:
         super().observe(step)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.drafting.base import Ask, Drafter, Guesses, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Guesses, Source, roots
 from forerun.errors import check_integer
 from forerun.tree import DraftTree, Drawn, Draws
 
@@ -23,20 +23,20 @@ class Beam(Drafter):
     def keep_to_chains(self) -> None:
         self._width = 1
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees, beams = roots(subjects), [[0] for _ in subjects]
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees, beams = roots(requests), [[0] for _ in requests]
         for depth in range(self._depth):
-            beams = [beam if depth < subject.depth_limit else [] for subject, beam in zip(subjects, beams, strict=True)]
-            work = list(zip(subjects, trees, beams, strict=True))
-            asks = [Ask(subject, tree.branches[node]) for subject, tree, beam in work for node in beam]
-            answers = iter(self._source.guess(asks, self._width))
-            beams = [self._grow(subject, tree, {node: next(answers) for node in beam}) for subject, tree, beam in work]
+            beams = [beam if depth < request.depth_limit else [] for request, beam in zip(requests, beams, strict=True)]
+            work = list(zip(requests, trees, beams, strict=True))
+            queries = [DraftQuery(request, tree.branches[node]) for request, tree, beam in work for node in beam]
+            answers = iter(self._source.guess(queries, self._width))
+            beams = [self._grow(request, tree, {node: next(answers) for node in beam}) for request, tree, beam in work]
         return trees
 
-    def _grow(self, subject: Subject, tree: DraftTree, beam: dict[int, Guesses]) -> list[int]:
-        first, count = len(tree), min(self._width, subject.node_limit + 1 - len(tree))
+    def _grow(self, request: DraftRequest, tree: DraftTree, beam: dict[int, Guesses]) -> list[int]:
+        first, count = len(tree), min(self._width, request.node_limit + 1 - len(tree))
         if any(guesses.law is not None for guesses in beam.values()):
-            self._draw(subject, tree, beam, count)
+            self._draw(request, tree, beam, count)
         else:
             offers = [
                 (tree.acceptance[node] * chance, node, token)
@@ -47,7 +47,7 @@ class Beam(Drafter):
                 tree.add(node, token, chance, self._source.name)
         return list(range(first, len(tree)))
 
-    def _draw(self, subject: Subject, tree: DraftTree, beam: dict[int, Guesses], count: int) -> None:
+    def _draw(self, request: DraftRequest, tree: DraftTree, beam: dict[int, Guesses], count: int) -> None:
         """Draws the texts one after another, which has the same law as ranking them by truncated Gumbel noise.
 
         The next continues a node that already has a child, or else some other text. In that case it must be the
@@ -60,9 +60,9 @@ class Beam(Drafter):
             weights.append(max(1e-12, 1 - sum(tree.acceptance[node] for node in opened)) if waiting else 0)
             if not any(weights):
                 return
-            if (chosen := subject.sampler.dice.pick(np.array(weights))) < len(opened):
+            if (chosen := request.sampler.dice.pick(np.array(weights))) < len(opened):
                 node = opened[chosen]
-                token = subject.sampler.dice.pick(tree.draws[node].remaining())
+                token = request.sampler.dice.pick(tree.draws[node].remaining())
             else:
                 node, token, law = waiting.pop(0)
                 tree.draws[node] = Draws(law, [], distinct=True)

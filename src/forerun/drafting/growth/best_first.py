@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Drafter, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Source, roots
 from forerun.errors import check_integer, check_number
 from forerun.tree import MOST_NODES, DraftTree
 
@@ -32,24 +32,24 @@ class BestFirst(Drafter):
         self._layered = layered
         self._min_gain = check_number("min_gain", min_gain, 0, MOST_NODES)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        searches = [self._search(subject) for subject in subjects]
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        searches = [self._search(request) for request in requests]
         while work := [(search, node) for search in searches for node in search.frontier]:
-            asks = [Ask(search.subject, search.tree.branches[node]) for search, node in work]
-            for (search, node), guesses in zip(work, self._source.guess(asks, self._children), strict=True):
+            queries = [DraftQuery(search.request, search.tree.branches[node]) for search, node in work]
+            for (search, node), guesses in zip(work, self._source.guess(queries, self._children), strict=True):
                 search.expanded.add(node)
                 for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
                     search.tree.add(node, token, search.tree.acceptance[node] * min(1, chance), self._source.name)
             for search in searches:
                 if search.frontier:
                     self._advance(search)
-        trees = roots(subjects)
+        trees = roots(requests)
         for tree, search in zip(trees, searches, strict=True):
             tree.graft(search.tree, search.tree.likeliest(search.nodes), search.nodes)
         return trees
 
-    def _search(self, subject: Subject) -> "_Search":
-        return _Search(subject, min(self._nodes, subject.node_limit), min(self._depth, subject.depth_limit))
+    def _search(self, request: DraftRequest) -> "_Search":
+        return _Search(request, min(self._nodes, request.node_limit), min(self._depth, request.depth_limit))
 
     def _advance(self, search: "_Search") -> None:
         tree, kept = search.tree, search.tree.likeliest(search.nodes)
@@ -63,9 +63,9 @@ class BestFirst(Drafter):
 
 
 class _Search:
-    def __init__(self, subject: Subject, nodes: int, depth: int) -> None:
-        self.subject, self.nodes, self.depth = subject, nodes, depth
-        self.tree = DraftTree(subject.tokens[-1])
+    def __init__(self, request: DraftRequest, nodes: int, depth: int) -> None:
+        self.request, self.nodes, self.depth = request, nodes, depth
+        self.tree = DraftTree(request.tokens[-1])
         self.frontier = [0]
         self.expanded: set[int] = set()
         self.value = 0.0

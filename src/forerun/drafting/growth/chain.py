@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Drafter, FixedPlan, Guesses, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Guesses, Source, roots
 from forerun.errors import check_integer, check_number
 from forerun.sampling.dice import entropy
 from forerun.tree import MOST_NODES, DraftTree, Drawn, Draws
@@ -39,7 +39,7 @@ class Chain(Drafter):
             return "reused" if len(self._sources) == 1 and not self.learns else "selected"
         return "single" if any(source.samples for source in self._sources) else "ranked"
 
-    def length_for(self, subject: Subject) -> int:
+    def length_for(self, request: DraftRequest) -> int:
         return self._length
 
     def fixed_plan(self) -> FixedPlan | None:
@@ -47,27 +47,27 @@ class Chain(Drafter):
             return None
         return FixedPlan(self._sources[0], [(0,) * depth for depth in range(1, self._length + 1)])
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees, count = roots(subjects), 1 if self._entropy == math.inf else _ENTROPY_TOKENS
-        limits = [min(self.length_for(subject), subject.depth_limit, subject.node_limit) for subject in subjects]
-        growing = list(range(len(subjects)))
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees, count = roots(requests), 1 if self._entropy == math.inf else _ENTROPY_TOKENS
+        limits = [min(self.length_for(request), request.depth_limit, request.node_limit) for request in requests]
+        growing = list(range(len(requests)))
         while waiting := [index for index in growing if len(trees[index]) <= limits[index]]:
             growing = []
             for source in self._sources:
-                asks = [Ask(subjects[index], trees[index].branches[-1]) for index in waiting]
-                answers = dict(zip(waiting, source.guess(asks, count), strict=True))
+                queries = [DraftQuery(requests[index], trees[index].branches[-1]) for index in waiting]
+                answers = dict(zip(waiting, source.guess(queries, count), strict=True))
                 waiting = [index for index, guesses in answers.items() if not guesses.tokens]
-                for ask, (index, guesses) in zip(asks, answers.items(), strict=True):
+                for query, (index, guesses) in zip(queries, answers.items(), strict=True):
                     if guesses.tokens:
                         _add_first_guess(trees[index], guesses, source)
-                        if 1 - trees[index].acceptance[-1] <= self._risk and self._is_sure(source, ask, guesses):
+                        if 1 - trees[index].acceptance[-1] <= self._risk and self._is_sure(source, query, guesses):
                             growing.append(index)
         return trees
 
-    def _is_sure(self, source: Source, ask: Ask, guesses: Guesses) -> bool:
-        if self._entropy == math.inf and (not self._confidence or ask.subject.sampler.greedy):
+    def _is_sure(self, source: Source, query: DraftQuery, guesses: Guesses) -> bool:
+        if self._entropy == math.inf and (not self._confidence or query.request.sampler.greedy):
             return guesses.chances[0] >= self._confidence  # greedy decoding adds no noise, so this saves a softmax
-        confidence = source.confidence(ask, guesses)
+        confidence = source.confidence(query, guesses)
         if confidence.first_guess < self._confidence:
             return False
         return self._entropy == math.inf or entropy(confidence.probs) <= self._entropy

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from forerun.drafting.base import Ask, Drafter, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Source, roots
 from forerun.errors import ForerunError, check_integer
 from forerun.tree import DraftTree
 
@@ -22,15 +22,15 @@ class Merge(Drafter):
         if prune and self._judge is None:
             raise ForerunError("prune needs a first drafter with a source")
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        merged = roots(subjects)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        merged = roots(requests)
         for place, drafter in enumerate(self._drafters):
-            for subject, union, tree in zip(subjects, merged, drafter.propose(subjects), strict=True):
+            for request, union, tree in zip(requests, merged, drafter.propose(requests), strict=True):
                 nodes = list(range(1, len(tree)))
                 if place and self._prune and self._judge:
-                    (likely,) = self._judge.guess([Ask(subject, ())], self._prune)
+                    (likely,) = self._judge.guess([DraftQuery(request, ())], self._prune)
                     nodes = [node for node in nodes if tree.branches[node][0] in likely.tokens]
-                union.graft(tree, nodes, subject.node_limit)
+                union.graft(tree, nodes, request.node_limit)
         return merged
 
 
@@ -40,9 +40,9 @@ class Route(Drafter):
     def __init__(self, drafters: list[Drafter]) -> None:
         self.parts = self._drafters = drafters
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        chosen = roots(subjects)
-        for tree, *offers in zip(chosen, *(drafter.propose(subjects) for drafter in self._drafters), strict=True):
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        chosen = roots(requests)
+        for tree, *offers in zip(chosen, *(drafter.propose(requests) for drafter in self._drafters), strict=True):
             best = max(offers, key=lambda offer: fmean(offer.acceptance[1:] or [0]))
             tree.graft(best, range(1, len(best)), len(best))
         return chosen

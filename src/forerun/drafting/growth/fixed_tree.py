@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.drafting.base import Ask, Drafter, FixedPlan, Guesses, Ranks, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Guesses, Ranks, Source, roots
 from forerun.errors import ForerunError, check_integer
 from forerun.tree import MOST_NODES, DraftTree, Drawn, Draws
 
 
 class _Place(NamedTuple):
-    subject: Subject
+    request: DraftRequest
     tree: DraftTree
     node: int
     ranks: list[Ranks]  # a token that was drawn twice stands in two places of the shape
@@ -47,11 +47,13 @@ class FixedTree(Drafter):
     def fixed_plan(self) -> FixedPlan:
         return FixedPlan(self._source, self.shape)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = roots(subjects)
-        layer = [_Place(subject, tree, 0, [()]) for subject, tree in zip(subjects, trees, strict=True)]
-        while parents := [at for at in layer if self._below(at) and len(at.ranks[0]) < at.subject.depth_limit]:
-            answers = self._source.guess([Ask(at.subject, at.tree.branches[at.node]) for at in parents], self._count)
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = roots(requests)
+        layer = [_Place(request, tree, 0, [()]) for request, tree in zip(requests, trees, strict=True)]
+        while parents := [at for at in layer if self._below(at) and len(at.ranks[0]) < at.request.depth_limit]:
+            answers = self._source.guess(
+                [DraftQuery(at.request, at.tree.branches[at.node]) for at in parents], self._count
+            )
             layer = [child for at, guesses in zip(parents, answers, strict=True) for child in self._add(at, guesses)]
         return trees
 
@@ -59,13 +61,13 @@ class FixedTree(Drafter):
         return [(*path, rank) for path in at.ranks for rank in self._children.get(path, ())]
 
     def _add(self, at: _Place, guesses: Guesses) -> list[_Place]:
-        (subject, tree, node, _), children = at, dict[int, _Place]()
+        (request, tree, node, _), children = at, dict[int, _Place]()
         # How many to draw is settled first, since some rules need that not to depend on the tokens.
-        paths = self._below(at)[: subject.node_limit + 1 - len(tree)]
+        paths = self._below(at)[: request.node_limit + 1 - len(tree)]
         for path, (token, chance) in zip(paths, self._fill(at, paths, guesses), strict=False):
             if token not in children:
                 child = tree.add(node, token, tree.acceptance[node] * chance, self._source.name)
-                children[token] = _Place(subject, tree, child, [])
+                children[token] = _Place(request, tree, child, [])
             children[token].ranks.append(path)
         return list(children.values())
 
@@ -76,5 +78,5 @@ class FixedTree(Drafter):
         elif paths:
             draws = at.tree.draws[at.node] = Draws(law, [tokens[0]], not self._replacement)
             while len(draws.tokens) < len(paths) and (weights := draws.remaining()).any():
-                draws.tokens.append(at.subject.sampler.dice.pick(weights))
+                draws.tokens.append(at.request.sampler.dice.pick(weights))
             yield from ((token, float(law[token])) for token in draws.tokens)

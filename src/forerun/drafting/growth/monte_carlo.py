@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Drafter, Source, Subject
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Source
 from forerun.errors import check_integer, check_number
 from forerun.tree import MOST_NODES, DraftTree
 
@@ -21,19 +21,19 @@ class MonteCarlo(Drafter):
         self._searches = check_integer("searches", searches, 1, 10_000)
         self._exploration = check_number("exploration", exploration, 0, 1000)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        return [self._search(subject) for subject in subjects]
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        return [self._search(request) for request in requests]
 
-    def _search(self, subject: Subject) -> DraftTree:
-        tree, visits = DraftTree(subject.tokens[-1]), Counter[int]()
+    def _search(self, request: DraftRequest) -> DraftTree:
+        tree, visits = DraftTree(request.tokens[-1]), Counter[int]()
         priors: dict[int, dict[int, float]] = {}
         totals: dict[int, float] = {}
         for _ in range(self._searches):
             path = [0]
-            while len(path) <= min(self._depth, subject.depth_limit):
+            while len(path) <= min(self._depth, request.depth_limit):
                 node = path[-1]
                 if node not in priors:
-                    priors[node] = self._expand(subject, tree, node)
+                    priors[node] = self._expand(request, tree, node)
                 if not priors[node]:
                     break
                 scale = self._exploration * math.sqrt(1 + visits[node])
@@ -46,12 +46,12 @@ class MonteCarlo(Drafter):
             for node in path:
                 visits[node] += 1
                 totals[node] = totals.get(node, 0) + score
-        kept = DraftTree(subject.tokens[-1])
-        kept.graft(tree, [node for node, _ in visits.most_common()[1:]], min(self._nodes, subject.node_limit))
+        kept = DraftTree(request.tokens[-1])
+        kept.graft(tree, [node for node, _ in visits.most_common()[1:]], min(self._nodes, request.node_limit))
         return kept
 
-    def _expand(self, subject: Subject, tree: DraftTree, node: int) -> dict[int, float]:
-        ((tokens, chances, _),) = self._source.guess([Ask(subject, tree.branches[node])], _CHILDREN)
+    def _expand(self, request: DraftRequest, tree: DraftTree, node: int) -> dict[int, float]:
+        ((tokens, chances, _),) = self._source.guess([DraftQuery(request, tree.branches[node])], _CHILDREN)
         return {
             tree.add(node, token, tree.acceptance[node] * chance, self._source.name): chance
             for token, chance in zip(tokens, chances, strict=True)

@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Drafter, Source, Subject, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Source, roots
 from forerun.errors import check_integer
 from forerun.tree import MOST_NODES, DraftTree, Drawn
 
 
-def add_phrases(subject: Subject, tree: DraftTree, start: int, source: Source, count: int, length: int) -> int:
+def add_phrases(request: DraftRequest, tree: DraftTree, start: int, source: Source, count: int, length: int) -> int:
     """Follows each of the source's new guesses after `start` with its best ones. Returns how many it added."""
-    if len(tree.branches[start]) >= subject.depth_limit:
+    if len(tree.branches[start]) >= request.depth_limit:
         return 0
-    (firsts,) = source.guess([Ask(subject, tree.branches[start])], count + len(tree.children(start)))
+    (firsts,) = source.guess([DraftQuery(request, tree.branches[start])], count + len(tree.children(start)))
     new = [pair for pair in zip(firsts.tokens, firsts.chances, strict=True) if tree.child(start, pair[0]) is None]
     for token, chance in new[:count]:
         node = start
         for left in reversed(range(length)):
-            if len(tree) > subject.node_limit:
+            if len(tree) > request.node_limit:
                 break
             node = tree.add(node, token, tree.acceptance[node] * chance, source.name)
-            if not left or len(tree.branches[node]) >= subject.depth_limit:
+            if not left or len(tree.branches[node]) >= request.depth_limit:
                 break
-            (following,) = source.guess([Ask(subject, tree.branches[node])], 1)
+            (following,) = source.guess([DraftQuery(request, tree.branches[node])], 1)
             if not following.tokens:
                 break
             token, chance = following.tokens[0], following.chances[0]
@@ -36,13 +36,13 @@ class Hierarchy(Drafter):
         self._phrases = check_integer("phrases", phrases, 1, 32)
         self._length = check_integer("length", length, 1, MOST_NODES)
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = roots(subjects)
-        for subject, tree in zip(subjects, trees, strict=True):
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = roots(requests)
+        for request, tree in zip(requests, trees, strict=True):
             room = self._phrases
             for source in self._sources:
                 if room:
-                    room -= add_phrases(subject, tree, 0, source, room, self._length)
+                    room -= add_phrases(request, tree, 0, source, room, self._length)
         return trees
 
 
@@ -58,9 +58,9 @@ class Extend(Drafter):
     def drawn(self) -> Drawn:
         return "selected" if self._source.samples or self._drafter.drawn == "reused" else self._drafter.drawn
 
-    def propose(self, subjects: Sequence[Subject]) -> list[DraftTree]:
-        trees = self._drafter.propose(subjects)
-        for subject, tree in zip(subjects, trees, strict=True):
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        trees = self._drafter.propose(requests)
+        for request, tree in zip(requests, trees, strict=True):
             depths = list(map(len, tree.branches))
-            add_phrases(subject, tree, depths.index(max(depths)), self._source, self._phrases, self._length)
+            add_phrases(request, tree, depths.index(max(depths)), self._source, self._phrases, self._length)
         return trees

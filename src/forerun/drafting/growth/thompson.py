@@ -2,7 +2,7 @@
 
 import random
 
-from forerun.drafting.base import Source, Step, Subject
+from forerun.drafting.base import DraftRequest, Source, Step
 from forerun.drafting.growth.chain import Chain
 
 
@@ -13,13 +13,13 @@ class Thompson(Chain):
 
     def __init__(self, sources: list[Source], length: int) -> None:
         super().__init__(sources, length)
-        self._random, self._counts = random.Random(0), dict[Subject, tuple[int, int]]()
+        self._random, self._counts = random.Random(0), dict[DraftRequest, tuple[int, int]]()
 
     def fixed_plan(self) -> None:
         """Its length changes from step to step."""
 
-    def length_for(self, subject: Subject) -> int:
-        length, counts = 1, self._counts.get(subject, (1, 1))
+    def length_for(self, request: DraftRequest) -> int:
+        length, counts = 1, self._counts.get(request, (1, 1))
         while length < self._length and self._random.random() < self._random.betavariate(*counts):
             length += 1
         return length
@@ -31,6 +31,6 @@ class Thompson(Chain):
             path = outcome.tree.path(outcome.said)
             self._counts[outcome.subject] = accepted + len(path) - 1, rejected + (len(path) < len(outcome.tree))
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._counts.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._counts.pop(request, None)

@@ -1,7 +1,7 @@
 """Alignment sampling (Wang et al., 2025): beside a token copied from the prompt, what the target expected there."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.sources.lookup import Lookup
 from forerun.drafting.tables import ranked
 from forerun.errors import check_integer
@@ -15,25 +15,25 @@ class Alignment(Lookup):
     def __init__(self, shortest: int = 1, longest: int = 6, rivals: int = 2) -> None:
         super().__init__(shortest, longest)
         self._rivals = check_integer("rivals", rivals, 1, 16)
-        self._expected: dict[Subject, dict[int, tuple[list[int], list[float]]]] = {}
+        self._expected: dict[DraftRequest, dict[int, tuple[list[int], list[float]]]] = {}
 
-    def observe_prompt(self, subject: Subject, position: int, logits: Floats) -> None:
-        expected = self._expected.setdefault(subject, {})
+    def observe_prompt(self, request: DraftRequest, position: int, logits: Floats) -> None:
+        expected = self._expected.setdefault(request, {})
         for following, row in enumerate(logits, position + 1):
             expected[following] = _core.likeliest(row, self._rivals)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        position, chance = self.find(subject, branch)
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        position, chance = self.find(request, branch)
         if not position:
             return Guesses()
-        copied = subject.tokens[position]
+        copied = request.tokens[position]
         weights = {copied: chance}
-        for token, probability in zip(*self._expected.get(subject, {}).get(position, ((), ())), strict=True):
+        for token, probability in zip(*self._expected.get(request, {}).get(position, ((), ())), strict=True):
             weights[token] = weights.get(token, 0) + (1 - chance) * probability / 2
             if token == copied:  # only tokens that the target ranked above it join
                 break
         return ranked(weights, 1)
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._expected.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._expected.pop(request, None)

@@ -8,7 +8,7 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.base import PREFILL_ROWS, Rows
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.draft_model import DraftModel
@@ -41,7 +41,7 @@ def bridged(source: DraftModel, resources: Resources) -> Source:
 
 @dataclass
 class _Translation:
-    subject: Subject  # a copy whose tokens are the draft model's
+    request: DraftRequest  # a copy whose tokens are the draft model's
     length: int = 0  # of the original, as far as it has been translated
 
 
@@ -51,52 +51,52 @@ class SharedTokens(Wrapper):
     def __init__(self, source: DraftModel, dictionary: Dictionary) -> None:
         super().__init__(source)
         self._source, self._dictionary = source, dictionary
-        self._translations: dict[Subject, _Translation] = {}
+        self._translations: dict[DraftRequest, _Translation] = {}
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        self.prepare(asks)
-        return [guesses_from(self._logits_at(ask), ask, count, self.samples) for ask in asks]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        self.prepare(queries)
+        return [guesses_from(self._logits_at(query), query, count, self.samples) for query in queries]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        return confidence_from(self._logits_at(ask), ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        return confidence_from(self._logits_at(query), query, guesses)
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
-        self._source.prepare(list(map(self._translate, asks)))
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        self._source.prepare(list(map(self._translate, queries)))
 
-    def is_prepared(self, ask: Ask) -> bool:
-        return self._source.is_prepared(self._translate(ask))
+    def is_prepared(self, query: DraftQuery) -> bool:
+        return self._source.is_prepared(self._translate(query))
 
-    def backlog(self, subject: Subject) -> int | None:
-        return self._source.backlog(self._translate(Ask(subject, ())).subject)
+    def backlog(self, request: DraftRequest) -> int | None:
+        return self._source.backlog(self._translate(DraftQuery(request, ())).request)
 
-    def finish(self, subject: Subject) -> None:
-        if translation := self._translations.pop(subject, None):
-            self._source.finish(translation.subject)
+    def finish(self, request: DraftRequest) -> None:
+        if translation := self._translations.pop(request, None):
+            self._source.finish(translation.request)
 
-    def _logits_at(self, ask: Ask) -> Floats:
+    def _logits_at(self, query: DraftQuery) -> Floats:
         """By the target's token ids."""
-        logits = np.full(ask.subject.sampler.vocab_size, -np.inf, np.float32)
-        translated = self._translate(ask)
+        logits = np.full(query.request.sampler.vocab_size, -np.inf, np.float32)
+        translated = self._translate(query)
         if self._source.is_prepared(translated):
             logits[self._dictionary.target_ids] = self._source.logits_at(translated)[self._dictionary.draft_ids]
         return logits
 
-    def _translate(self, ask: Ask) -> Ask:
-        (subject, branch), spell = ask, self._dictionary.spell
-        if (translation := self._translations.get(subject)) is None:
-            own = copy.copy(subject)
-            start, first = self._dictionary.start, spell(subject.tokens[0])
+    def _translate(self, query: DraftQuery) -> DraftQuery:
+        (request, branch), spell = query, self._dictionary.spell
+        if (translation := self._translations.get(request)) is None:
+            own = copy.copy(request)
+            start, first = self._dictionary.start, spell(request.tokens[0])
             own.tokens, own.attachment = (
                 [] if first and first == tuple(start) else list(start),
                 None,
             )
-            translation = self._translations[subject] = _Translation(own)
-        translation.subject.tokens += [
-            piece for token in subject.tokens[translation.length :] for piece in spell(token)
+            translation = self._translations[request] = _Translation(own)
+        translation.request.tokens += [
+            piece for token in request.tokens[translation.length :] for piece in spell(token)
         ]
-        translation.subject.tokens += [0] * (not translation.subject.tokens)  # there were only images
-        translation.length = len(subject.tokens)
-        return Ask(translation.subject, tuple(piece for token in branch for piece in spell(token)))
+        translation.request.tokens += [0] * (not translation.request.tokens)  # there were only images
+        translation.length = len(request.tokens)
+        return DraftQuery(translation.request, tuple(piece for token in branch for piece in spell(token)))
 
 
 @dataclass
@@ -113,44 +113,44 @@ class SharedText(Wrapper):
         super().__init__(source)
         self.samples = False
         self._backend, self._target, self._draft = source.backend, target.tokenizer, draft.tokenizer
-        self._phrases: dict[Subject, _Phrases] = {}
+        self._phrases: dict[DraftRequest, _Phrases] = {}
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers = []
-        for subject, branch in asks:
-            phrases = self._phrases.setdefault(subject, _Phrases(len(subject.tokens)))
-            if phrases.length != len(subject.tokens):
-                phrases.length, phrases.guesses = len(subject.tokens), {}
+        for request, branch in queries:
+            phrases = self._phrases.setdefault(request, _Phrases(len(request.tokens)))
+            if phrases.length != len(request.tokens):
+                phrases.length, phrases.guesses = len(request.tokens), {}
             if branch not in phrases.guesses:
-                tokens, chance = self._phrase(subject, branch)
+                tokens, chance = self._phrase(request, branch)
                 for place, token in enumerate(tokens):
                     phrases.guesses[*branch, *tokens[:place]] = Guesses([token], [chance])
-                phrases.read = len(subject.tokens)
+                phrases.read = len(request.tokens)
             answers.append(phrases.guesses.setdefault(branch, Guesses()))
         return answers
 
-    def backlog(self, subject: Subject) -> int | None:
-        phrases = self._phrases.get(subject)
-        return max(0, len(subject.tokens) - 1 - (phrases.read if phrases else 0))
+    def backlog(self, request: DraftRequest) -> int | None:
+        phrases = self._phrases.get(request)
+        return max(0, len(request.tokens) - 1 - (phrases.read if phrases else 0))
 
-    def finish(self, subject: Subject) -> None:
-        self._phrases.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._phrases.pop(request, None)
 
-    def _phrase(self, subject: Subject, branch: Branch) -> tuple[list[int], float]:
+    def _phrase(self, request: DraftRequest, branch: Branch) -> tuple[list[int], float]:
         """With the mean chance of its tokens."""
         try:
-            prompt = self._draft.encode(self._target.decode([*subject.tokens, *branch], keep_special=True))
+            prompt = self._draft.encode(self._target.decode([*request.tokens, *branch], keep_special=True))
         except ForerunError:  # there is no text yet
             return [], 0
-        written, chance = self._write(prompt, subject.owner)
+        written, chance = self._write(prompt, request.owner)
         text = b"".join(map(self._draft.token_bytes, written)).decode(errors="ignore")
         # The new text may join the last tokens, which must stay. Then it is cut by itself.
-        behind = self._target.decode(ending(subject, branch, _LOOKBEHIND), keep_special=True)
+        behind = self._target.decode(ending(request, branch, _LOOKBEHIND), keep_special=True)
         before, joined, alone = self._target.encode_raw([behind, behind + text, text])
         tokens = joined[len(before) :] if joined[: len(before)] == before else alone
         # The last token may have been cut short.
         tokens = tokens[:-1] or tokens
-        return tokens if max(tokens, default=0) < subject.sampler.vocab_size else [], chance
+        return tokens if max(tokens, default=0) < request.sampler.vocab_size else [], chance
 
     def _write(self, prompt: list[int], owner: str) -> tuple[list[int], float]:
         """The prefix cache keeps what it has read from one phrase to the next."""

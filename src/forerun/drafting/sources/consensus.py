@@ -1,7 +1,7 @@
 """Multi-sample consensus (Li et al., 2025): the samples of one prompt draft for each other."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.sources.suffix import match_weight
 from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.tree import Branch
@@ -17,22 +17,22 @@ class Consensus(TableSource):
     occasional = True
 
     def __init__(self) -> None:
-        self._indexes: dict[Subject, list[_core.SuffixIndex]] = {}
+        self._indexes: dict[DraftRequest, list[_core.SuffixIndex]] = {}
 
-    def serves(self, subject: Subject) -> bool:
-        return bool(subject.siblings)
+    def serves(self, request: DraftRequest) -> bool:
+        return bool(request.siblings)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        if subject not in self._indexes:
-            self._indexes[subject] = [_core.SuffixIndex(_CAPACITY) for _ in subject.siblings]
-        text, start = ending(subject, branch, _core.LONGEST_MATCH), max(0, subject.prompt_length - _LEAD_IN)
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        if request not in self._indexes:
+            self._indexes[request] = [_core.SuffixIndex(_CAPACITY) for _ in request.siblings]
+        text, start = ending(request, branch, _core.LONGEST_MATCH), max(0, request.prompt_length - _LEAD_IN)
         weights: dict[int, float] = {}
-        for sibling, index in zip(subject.siblings, self._indexes[subject], strict=True):
+        for sibling, index in zip(request.siblings, self._indexes[request], strict=True):
             if (indexed := start + index.appended()) < len(sibling):
                 index.append(sibling[indexed:])
             for token, length, count in index.followers(text):
                 weights[token] = weights.get(token, 0) + match_weight(length, count)
-        return ranked(weights, len(subject.siblings) ** 0.5 + sum(weights.values()))
+        return ranked(weights, len(request.siblings) ** 0.5 + sum(weights.values()))
 
-    def finish(self, subject: Subject) -> None:
-        self._indexes.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._indexes.pop(request, None)

@@ -1,6 +1,6 @@
 """REST's retrieval (He et al., 2023): what follows the text's longest suffix in a corpus."""
 
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.corpus import LONGEST_MATCH, open_corpus
 from forerun.drafting.resources import Resources
 from forerun.drafting.tables import TableSource, ending, ranked
@@ -15,8 +15,8 @@ class Datastore(TableSource):
         self._shortest = check_integer("shortest", shortest, 1, LONGEST_MATCH)
         self._corpus = open_corpus(resources, index)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        text, best = ending(subject, branch, LONGEST_MATCH), Guesses()
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        text, best = ending(request, branch, LONGEST_MATCH), Guesses()
         shortest, longest = self._shortest, len(text)
         while shortest <= longest:  # if a suffix occurs, so does every shorter one
             size = (2 * shortest + longest) // 3  # most matches are short

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Cache, Layered, Rows
 from forerun.backends.branches import Branches, read_on
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.errors import check_choice, check_integer
@@ -31,61 +31,61 @@ class DraftModel(Source):
         self.model, self._keeps_states = resources.draft_model, False
         self._traits = self.model.traits
         self._shortlists = Shortlists(self.model.tokenizer, self.backend.vocab_size, vocabulary)
-        self._reusable: dict[Subject, int] = {}  # found once, since the search grows with the text
-        self._progress: dict[Subject, Branches] = {}
+        self._reusable: dict[DraftRequest, int] = {}  # found once, since the search grows with the text
+        self._progress: dict[DraftRequest, Branches] = {}
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        self.prepare(asks)
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        self.prepare(queries)
         return [
-            guesses_from(self.logits_at(ask), ask, count, self.samples) if self.is_prepared(ask) else Guesses()
-            for ask in asks
+            guesses_from(self.logits_at(query), query, count, self.samples) if self.is_prepared(query) else Guesses()
+            for query in queries
         ]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        return confidence_from(self.logits_at(ask), ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        return confidence_from(self.logits_at(query), query, guesses)
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
-        branches: dict[Subject, list[Branch]] = {}
-        for subject, branch in asks:
-            if len(subject.tokens) + len(branch) <= self.backend.context:
-                branches.setdefault(subject, []).append(branch)
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        branches: dict[DraftRequest, list[Branch]] = {}
+        for request, branch in queries:
+            if len(request.tokens) + len(branch) <= self.backend.context:
+                branches.setdefault(request, []).append(branch)
         self._compute(branches)
 
-    def is_prepared(self, ask: Ask) -> bool:
-        progress = self._progress.get(ask.subject)
-        return progress is not None and progress.length == len(ask.subject.tokens) and ask.branch in progress.logits
+    def is_prepared(self, query: DraftQuery) -> bool:
+        progress = self._progress.get(query.request)
+        return progress is not None and progress.length == len(query.request.tokens) and query.branch in progress.logits
 
     def keep_states(self) -> None:
         if not isinstance(self.backend, Layered):
             super().keep_states()
         self._keeps_states = True
 
-    def state_at(self, ask: Ask) -> Floats | None:
-        return self._progress[ask.subject].final_states.get(ask.branch) if self.is_prepared(ask) else None
+    def state_at(self, query: DraftQuery) -> Floats | None:
+        return self._progress[query.request].final_states.get(query.branch) if self.is_prepared(query) else None
 
-    def backlog(self, subject: Subject) -> int | None:
-        tokens, progress = subject.tokens, self._progress.get(subject)
+    def backlog(self, request: DraftRequest) -> int | None:
+        tokens, progress = request.tokens, self._progress.get(request)
         if len(tokens) > self.backend.context:
             return None
         if progress is None:
-            if subject not in self._reusable:
-                self._reusable[subject] = self.backend.reusable(tokens[:-1], subject.owner)
-            return len(tokens) - 1 - self._reusable[subject] + self._encoder_rows(subject)
+            if request not in self._reusable:
+                self._reusable[request] = self.backend.reusable(tokens[:-1], request.owner)
+            return len(tokens) - 1 - self._reusable[request] + self._encoder_rows(request)
         cache, read = progress.cache, len(progress.cache.tokens)
         following = tokens[read : min(len(tokens) - 1, read + len(cache.pending_tokens))]
         return len(tokens) - 1 - read - len(cache.pending_path(following))
 
-    def finish(self, subject: Subject) -> None:
-        self._shortlists.finish(subject)
-        self._reusable.pop(subject, None)
-        if progress := self._progress.pop(subject, None):
-            self.backend.commit(progress.cache, self.known(subject.tokens[len(progress.cache.tokens) :]))
+    def finish(self, request: DraftRequest) -> None:
+        self._shortlists.finish(request)
+        self._reusable.pop(request, None)
+        if progress := self._progress.pop(request, None):
+            self.backend.commit(progress.cache, self.known(request.tokens[len(progress.cache.tokens) :]))
             self.backend.close(progress.cache)
 
-    def lend(self, subject: Subject, nodes: int) -> Cache | None:
+    def lend(self, request: DraftRequest, nodes: int) -> Cache | None:
         """Its cache, for a step on the device: all but the last one or two tokens, with room for those and a tree."""
-        backend, tokens, cache = self.backend, subject.tokens, self._catch_up(subject).cache
-        self._progress[subject] = Branches(cache, len(tokens) - 1)
+        backend, tokens, cache = self.backend, request.tokens, self._catch_up(request).cache
+        self._progress[request] = Branches(cache, len(tokens) - 1)
         backend.commit(cache, self.known(tokens[len(cache.tokens) : -1]))
         unread = self.known(tokens[len(cache.tokens) : -1])
         if not backend.has_room(cache, len(unread) + nodes):
@@ -95,54 +95,54 @@ class DraftModel(Source):
             backend.commit(cache, unread)
         return cache if backend.has_room(cache, len(tokens) - 1 - len(cache.tokens) + nodes) else None
 
-    def _encoder_rows(self, subject: Subject) -> int:
+    def _encoder_rows(self, request: DraftRequest) -> int:
         """An encoder's row has no head, which is most of a small decoder's."""
-        if not (self._traits.has_encoder and subject.attachment):
+        if not (self._traits.has_encoder and request.attachment):
             return 0
-        return (self._traits.encoder_rows or len(subject.attachment.tokens)) // 3
+        return (self._traits.encoder_rows or len(request.attachment.tokens)) // 3
 
     def known(self, tokens: Sequence[int]) -> list[int]:
         """Ids that the draft model lacks are read as 0. That can only make its guesses worse."""
         return [token if token < self.backend.vocab_size else 0 for token in tokens]
 
-    def _catch_up(self, subject: Subject) -> Branches:
+    def _catch_up(self, request: DraftRequest) -> Branches:
         """Keeps the nodes that were accepted, and reads any long stretch that is missing."""
-        backend, tokens = self.backend, subject.tokens
-        if subject not in self._progress:
-            self._progress[subject] = Branches(backend.open(self.known(tokens[:-1]), subject.owner, subject.attachment))
-        progress = self._progress[subject]
+        backend, tokens = self.backend, request.tokens
+        if request not in self._progress:
+            self._progress[request] = Branches(backend.open(self.known(tokens[:-1]), request.owner, request.attachment))
+        progress = self._progress[request]
         if progress.length == len(tokens):
             return progress
         cache = progress.cache
         backend.commit(cache, self.known(tokens[len(cache.tokens) : -1]))
         if len(tokens) - len(cache.tokens) > PREFILL_ROWS:
             read_on(backend, cache, self.known(tokens), PREFILL_ROWS)
-        self._progress[subject] = Branches(cache, len(tokens))
-        return self._progress[subject]
+        self._progress[request] = Branches(cache, len(tokens))
+        return self._progress[request]
 
-    def _compute(self, branches: dict[Subject, list[Branch]]) -> None:
+    def _compute(self, branches: dict[DraftRequest, list[Branch]]) -> None:
         """One pass for every branch that has no logits yet, and for the nodes on the way to it."""
         work, plans = [], {}
-        for subject, wanted in branches.items():
-            rows, new = self._catch_up(subject).missing(subject.tokens, wanted)
+        for request, wanted in branches.items():
+            rows, new = self._catch_up(request).missing(request.tokens, wanted)
             if new and self.backend.has_room(rows.cache, len(rows.tokens)):
                 work.append(rows._replace(tokens=self.known(rows.tokens)))
-                plans[subject] = new
+                plans[request] = new
         if not work:
             return
         wanted_tokens = self._shortlists.for_pass(plans)
         if self._keeps_states:
             assert isinstance(self.backend, Layered)
             inspected = self.backend.inspect(work, [self.model.dimensions.final], wanted_tokens)
-            for (subject, new), (_, states) in zip(plans.items(), inspected, strict=True):
-                self._progress[subject].final_states.update(zip(new, states[0, -len(new) :], strict=True))
+            for (request, new), (_, states) in zip(plans.items(), inspected, strict=True):
+                self._progress[request].final_states.update(zip(new, states[0, -len(new) :], strict=True))
             results = [logits for logits, _ in inspected]
         else:
             results = self.backend.forward(work, wanted_tokens)
-        for (subject, new), logits in zip(plans.items(), results, strict=True):
-            self._progress[subject].record(new, logits)
+        for (request, new), logits in zip(plans.items(), results, strict=True):
+            self._progress[request].record(new, logits)
 
-    def logits_at(self, ask: Ask) -> Floats:
+    def logits_at(self, query: DraftQuery) -> Floats:
         """Of a branch that is prepared."""
-        logits = self._progress[ask.subject].logits[ask.branch]
-        return self._shortlists.only(ask.subject, logits) if self.samples else logits
+        logits = self._progress[query.request].logits[query.branch]
+        return self._shortlists.only(query.request, logits) if self.samples else logits

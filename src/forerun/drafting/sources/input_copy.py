@@ -1,6 +1,6 @@
 """Input-guided Aggressive Decoding (Sun et al., 2021), for answers that rewrite their input."""
 
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.tables import TableSource
 from forerun.tree import Branch
 
@@ -15,12 +15,12 @@ class InputCopy(TableSource):
     name = "input-copy"
 
     def __init__(self) -> None:
-        self._inputs: dict[Subject, tuple[list[int], dict[int, list[int]]]] = {}
+        self._inputs: dict[DraftRequest, tuple[list[int], dict[int, list[int]]]] = {}
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        text, places = self._inputs.get(subject) or self._index(subject)
-        begin = max(subject.prompt_length, len(subject.tokens) - _LONGEST_SUFFIX)
-        said = [_START, *subject.tokens[begin:], *branch][-_LONGEST_SUFFIX:]
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        text, places = self._inputs.get(request) or self._index(request)
+        begin = max(request.prompt_length, len(request.tokens) - _LONGEST_SUFFIX)
+        said = [_START, *request.tokens[begin:], *branch][-_LONGEST_SUFFIX:]
         ends = places.get(said[-1], [])
         for back in range(1, len(said)):
             if len(ends) <= 1:
@@ -28,12 +28,12 @@ class InputCopy(TableSource):
             ends = [end for end in ends if end >= back and text[end - back] == said[-1 - back]]
         return Guesses([text[ends[0] + 1]], [_CHANCE]) if len(ends) == 1 else Guesses()
 
-    def finish(self, subject: Subject) -> None:
-        self._inputs.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._inputs.pop(request, None)
 
-    def _index(self, subject: Subject) -> tuple[list[int], dict[int, list[int]]]:
-        encoded = subject.attachment.tokens if subject.attachment else ()
-        text, places = [_START, *(encoded or subject.tokens[: subject.prompt_length])], dict[int, list[int]]()
+    def _index(self, request: DraftRequest) -> tuple[list[int], dict[int, list[int]]]:
+        encoded = request.attachment.tokens if request.attachment else ()
+        text, places = [_START, *(encoded or request.tokens[: request.prompt_length])], dict[int, list[int]]()
         for place, token in enumerate(text[:-1]):
             places.setdefault(token, []).append(place)
-        return self._inputs.setdefault(subject, (text, places))
+        return self._inputs.setdefault(request, (text, places))

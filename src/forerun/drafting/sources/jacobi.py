@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Step, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source, Step
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.tables import ending
 from forerun.errors import ForerunError, check_choice
@@ -28,35 +28,35 @@ class Jacobi(Source):
     def __init__(self, coupling: str = "noise") -> None:
         check_choice("coupling", coupling, ("none", "maximal", "noise"))
         self.samples, self.reuses_draws = coupling != "noise", coupling == "maximal"
-        self._stale: dict[Subject, dict[int, _Stale]] = {}
+        self._stale: dict[DraftRequest, dict[int, _Stale]] = {}
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        return [self._guess(ask, count) for ask in asks]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        return [self._guess(query, count) for query in queries]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        stale = self._stale_at(ask)
-        return super().confidence(ask, guesses) if stale is None else confidence_from(stale.logits, ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        stale = self._stale_at(query)
+        return super().confidence(query, guesses) if stale is None else confidence_from(stale.logits, query, guesses)
 
     def observe(self, step: Step) -> None:
-        for subject, tree, logits, length, *_ in step.outcomes:
+        for request, tree, logits, length, *_ in step.outcomes:
             line = [0]
             while children := tree.children(line[-1]):
                 line.append(children[0])
             stale = {at: _Stale(logits[node], tree.draws.get(node)) for at, node in enumerate(line, length)}
-            self._stale[subject] = {at: each for at, each in stale.items() if at >= len(subject.tokens)}
+            self._stale[request] = {at: each for at, each in stale.items() if at >= len(request.tokens)}
 
-    def finish(self, subject: Subject) -> None:
-        self._stale.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._stale.pop(request, None)
 
-    def _stale_at(self, ask: Ask) -> _Stale | None:
-        return self._stale.get(ask.subject, {}).get(ask.subject.sampler.position(ask.branch))
+    def _stale_at(self, query: DraftQuery) -> _Stale | None:
+        return self._stale.get(query.request, {}).get(query.request.sampler.position(query.branch))
 
-    def _guess(self, ask: Ask, count: int) -> Guesses:
-        (subject, branch), sampler = ask, ask.subject.sampler
-        if (stale := self._stale_at(ask)) is None:
-            return Guesses(ending(subject, branch, 1), [0.02])  # a new position starts as a copy of its neighbour
+    def _guess(self, query: DraftQuery, count: int) -> Guesses:
+        (request, branch), sampler = query, query.request.sampler
+        if (stale := self._stale_at(query)) is None:
+            return Guesses(ending(request, branch, 1), [0.02])  # a new position starts as a copy of its neighbour
         if not (self.reuses_draws and stale.draws):
-            return guesses_from(stale.logits, ask, count, self.samples)
+            return guesses_from(stale.logits, query, count, self.samples)
         try:
             law = sampler.law(stale.logits, branch)
         except ForerunError:  # no token is left to it

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.tables import TableSource, ending
 from forerun.errors import check_integer
 from forerun.tree import Branch
@@ -20,25 +20,25 @@ class Lookup(TableSource):
     def __init__(self, shortest: int = 2, longest: int = 4) -> None:
         check_integer("longest", longest, check_integer("shortest", shortest, 1, 16), 16)
         self._sizes = range(longest, shortest - 1, -1)
-        self._indexes: dict[Subject, _Index] = {}
+        self._indexes: dict[DraftRequest, _Index] = {}
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        position, chance = self.find(subject, branch)
-        return Guesses([subject.tokens[position]], [chance]) if position else Guesses()
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        position, chance = self.find(request, branch)
+        return Guesses([request.tokens[position]], [chance]) if position else Guesses()
 
-    def find(self, subject: Subject, branch: Branch) -> tuple[int, float]:
+    def find(self, request: DraftRequest, branch: Branch) -> tuple[int, float]:
         """The position of the token to copy, or 0, and the chance that the match goes on."""
-        tokens, index = subject.tokens, self._indexes.setdefault(subject, _Index())
+        tokens, index = request.tokens, self._indexes.setdefault(request, _Index())
         for end in range(index.length, len(tokens)):
             for size in self._sizes:
                 if size <= end:
                     index.positions[tuple(tokens[end - size : end])] = end
         index.length = len(tokens)
-        text = ending(subject, branch, self._sizes[0])
+        text = ending(request, branch, self._sizes[0])
         for size in self._sizes:
             if size <= len(text) and (position := index.positions.get(text[-size:])):
                 return position, size / (size + 1.5)
         return 0, 0.0
 
-    def finish(self, subject: Subject) -> None:
-        self._indexes.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._indexes.pop(request, None)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.backends.composed.backend import ComposedTarget, Query
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.errors import check_integer
 from forerun.tree import Branch, Floats
@@ -17,18 +17,20 @@ class MemberSource(Source):
         self._member = members[check_integer("place", place, 0, len(members) - 1)]
         self._composed, self.name, self.samples = composed, f"member-{place}", sample
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        pairs = zip(asks, self._logits(asks), strict=True)
-        return [guesses_from(logits, ask, count, self.samples) for ask, logits in pairs]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        pairs = zip(queries, self._logits(queries), strict=True)
+        return [guesses_from(logits, query, count, self.samples) for query, logits in pairs]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        (logits,) = self._logits([ask])  # the member remembers them
-        return confidence_from(logits, ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        (logits,) = self._logits([query])  # the member remembers them
+        return confidence_from(logits, query, guesses)
 
-    def _logits(self, asks: Sequence[Ask]) -> list[Floats]:
-        branches: dict[Subject, list[Branch]] = {}
-        for subject, branch in asks:
-            branches.setdefault(subject, []).append(branch)
-        queries = [Query(subject.cache, subject.tokens, own) for subject, own in branches.items() if subject.cache]
-        answers = dict(zip(branches, self._composed.backend.ask(queries, [self._member]), strict=True))
-        return [answers[ask.subject][self._member][ask.branch] for ask in asks]
+    def _logits(self, queries: Sequence[DraftQuery]) -> list[Floats]:
+        branches: dict[DraftRequest, list[Branch]] = {}
+        for request, branch in queries:
+            branches.setdefault(request, []).append(branch)
+        member_queries = [
+            Query(request.cache, request.tokens, own) for request, own in branches.items() if request.cache
+        ]
+        answers = dict(zip(branches, self._composed.backend.ask(member_queries, [self._member]), strict=True))
+        return [answers[query.request][self._member][query.branch] for query in queries]

@@ -1,7 +1,7 @@
 """STAND's memory (Song et al., 2025): the mean of the target's laws after each n-gram."""
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Step, Subject
+from forerun.drafting.base import DraftRequest, Guesses, Step
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
 from forerun.drafting.sources.ngram_table import Entry, NgramTable, ngram_tables
@@ -24,8 +24,8 @@ class NgramLogits(TableSource):
         self._rejected = rejected
         self.tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        text, table = ending(subject, branch, self._longest), self.tables[subject.owner]
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        text, table = ending(request, branch, self._longest), self.tables[request.owner]
         for size in range(len(text), 0, -1):
             if entry := table.get(text[-size:]):
                 return ranked(entry.weights, 1 + 1 / size)  # a short context is a poor guide

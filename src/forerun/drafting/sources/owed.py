@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Confidence, Guesses, Source
+from forerun.drafting.base import Confidence, DraftQuery, Guesses, Source
 from forerun.drafting.wrapper import Wrapper
 
 
@@ -13,18 +13,20 @@ class Owed(Wrapper):
         super().__init__(source)
         self.parts, self._source, self.samples = (source,), source, True
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        laws = [None if branch else subject.sampler.owed.get(len(subject.tokens)) for subject, branch in asks]
-        others = iter(self._source.guess([ask for ask, law in zip(asks, laws, strict=True) if law is None], count))
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        laws = [None if branch else request.sampler.owed.get(len(request.tokens)) for request, branch in queries]
+        others = iter(
+            self._source.guess([query for query, law in zip(queries, laws, strict=True) if law is None], count)
+        )
         answers = []
-        for ask, law in zip(asks, laws, strict=True):
+        for query, law in zip(queries, laws, strict=True):
             if law is None:
                 answers.append(next(others))
             else:
-                token = ask.subject.sampler.dice.pick(law)
+                token = query.request.sampler.dice.pick(law)
                 answers.append(Guesses([token], [float(law[token])], law))
         return answers
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
         is_drawn = guesses.law is not None
-        return super().confidence(ask, guesses) if is_drawn else self._source.confidence(ask, guesses)
+        return super().confidence(query, guesses) if is_drawn else self._source.confidence(query, guesses)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.tables import TableSource
 from forerun.drafting.tracking import Place, Tracker
 from forerun.tree import Branch
@@ -25,28 +25,28 @@ class Prediction(TableSource):
     occasional = True
 
     def __init__(self) -> None:
-        self._progress: dict[Subject, _Progress] = {}
+        self._progress: dict[DraftRequest, _Progress] = {}
 
-    def serves(self, subject: Subject) -> bool:
-        return subject.prediction is not None
+    def serves(self, request: DraftRequest) -> bool:
+        return request.prediction is not None
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        if subject.prediction is None:
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        if request.prediction is None:
             return Guesses()
-        if (progress := self._progress.get(subject)) is None:
-            progress = self._progress[subject] = _Progress(subject.prediction, subject.prompt_length)
-        if progress.length < len(subject.tokens):
+        if (progress := self._progress.get(request)) is None:
+            progress = self._progress[request] = _Progress(request.prediction, request.prompt_length)
+        if progress.length < len(request.tokens):
             root = progress.place(())
-            for token in subject.tokens[progress.length :]:
+            for token in request.tokens[progress.length :]:
                 root = progress.tracker.advance(root, token)
-            progress.length, progress.places = len(subject.tokens), {(): root}
+            progress.length, progress.places = len(request.tokens), {(): root}
         position, run, _, _ = progress.place(branch)
-        if position >= len(expected := subject.prediction.prediction):
+        if position >= len(expected := request.prediction.prediction):
             return Guesses()
-        if run == len(subject.tokens) + len(branch) - subject.prompt_length:
+        if run == len(request.tokens) + len(branch) - request.prompt_length:
             run += 3  # it has been right from the start
         odds = 0.15 + 0.5 * min(run, 32) ** 1.3
         return Guesses([expected[position]], [odds / (1 + odds)])
 
-    def finish(self, subject: Subject) -> None:
-        self._progress.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._progress.pop(request, None)

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Step, Subject
+from forerun.drafting.base import DraftRequest, Guesses, Step
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
 from forerun.drafting.tables import TableSource
@@ -32,8 +32,8 @@ class Recycling(TableSource):
         row_bytes = self._row.size + _ROW_OVERHEAD
         self.tables = PerOwner(dict, lambda table: len(table) * row_bytes)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        row = self.tables[subject.owner].get(branch[-1] if branch else subject.tokens[-1])
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        row = self.tables[request.owner].get(branch[-1] if branch else request.tokens[-1])
         if row is None:
             return Guesses()
         fields = self._row.unpack(row)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import check_integer
 
@@ -16,25 +16,29 @@ class Staged(Wrapper):
         self._source, self._helper = source, helper
         self._length = check_integer("length", length, 1, 32)
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        self.prepare(asks)
-        return self._source.guess(asks, count)
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        self.prepare(queries)
+        return self._source.guess(queries, count)
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        return self._source.confidence(ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        return self._source.confidence(query, guesses)
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
-        tips = [ask for ask in asks if not self.is_prepared(ask)]
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        tips = [query for query in queries if not self.is_prepared(query)]
         wanted = list(tips)
         for _ in range(self._length):
-            tips = [ask for ask in tips if len(ask.branch) + 1 < ask.subject.depth_limit]
+            tips = [query for query in tips if len(query.branch) + 1 < query.request.depth_limit]
             answers = zip(tips, self._helper.guess(tips, 1), strict=True)
-            tips = [Ask(ask.subject, (*ask.branch, guesses.tokens[0])) for ask, guesses in answers if guesses.tokens]
+            tips = [
+                DraftQuery(query.request, (*query.branch, guesses.tokens[0]))
+                for query, guesses in answers
+                if guesses.tokens
+            ]
             wanted += tips
         self._source.prepare(wanted)
 
-    def is_prepared(self, ask: Ask) -> bool:
-        return self._source.is_prepared(ask)
+    def is_prepared(self, query: DraftQuery) -> bool:
+        return self._source.is_prepared(query)
 
-    def backlog(self, subject: Subject) -> int | None:
-        return self._source.backlog(subject)
+    def backlog(self, request: DraftRequest) -> int | None:
+        return self._source.backlog(request)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun import _core
-from forerun.drafting.base import Guesses, Subject
+from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_choice, check_integer
@@ -50,30 +50,30 @@ class Suffix(TableSource):
         self._scope = check_choice("scope", scope, ("request", "history", "both"))
         self.name = "history" if scope == "history" else "suffix"
         self._capacity = check_integer("capacity", capacity, 64, 2**24)
-        self._own: dict[Subject, _GrowingIndex] = {}
+        self._own: dict[DraftRequest, _GrowingIndex] = {}
         self.tables = PerOwner(lambda: _GrowingIndex(capacity), lambda history: history.slots * _SLOT_BYTES)
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        text = ending(subject, branch, _core.LONGEST_MATCH)
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        text = ending(request, branch, _core.LONGEST_MATCH)
         weights: dict[int, float] = {}
         if self._scope != "history":
-            encoded = subject.attachment.tokens if subject.attachment else ()
-            if (own := self._own.get(subject)) is None:
-                own = self._own[subject] = _GrowingIndex(min(self._capacity, len(encoded) + subject.longest))
+            encoded = request.attachment.tokens if request.attachment else ()
+            if (own := self._own.get(request)) is None:
+                own = self._own[request] = _GrowingIndex(min(self._capacity, len(encoded) + request.longest))
                 own.append(encoded)
-            if (indexed := own.index.appended() - len(encoded)) < len(subject.tokens):
-                own.append(subject.tokens[indexed:])
+            if (indexed := own.index.appended() - len(encoded)) < len(request.tokens):
+                own.append(request.tokens[indexed:])
             weights = {token: match_weight(length, count) for token, length, count in own.index.followers(text)}
-        if (history := self.tables.get(subject.owner)) is not None:
+        if (history := self.tables.get(request.owner)) is not None:
             for token, length, count in history.index.followers(text):
-                if token < subject.sampler.vocab_size:
+                if token < request.sampler.vocab_size:
                     weights[token] = weights.get(token, 0) + _HISTORY_WEIGHT * match_weight(length, count)
         return ranked(weights, 1 + sum(weights.values()))
 
-    def finish(self, subject: Subject) -> None:
-        self._own.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._own.pop(request, None)
         if self._scope != "request":
-            self.tables[subject.owner].append([*subject.tokens, _SEPARATOR])
+            self.tables[request.owner].append([*request.tokens, _SEPARATOR])
 
     def learned(self) -> Arrays:
         history = self.tables.get("")

@@ -1,6 +1,6 @@
 """ADED's adaptive trigrams (Liu et al., 2024): a corpus's counts, moved towards what the target says."""
 
-from forerun.drafting.base import Guesses, Step, Subject
+from forerun.drafting.base import DraftRequest, Guesses, Step
 from forerun.drafting.corpus import Corpus, open_corpus
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
@@ -23,15 +23,15 @@ class Trigrams(TableSource):
 
     def __init__(self, resources: Resources, index: str | None = None, capacity: int = 2**16) -> None:
         self.tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
-        self._read: dict[Subject, int] = {}
+        self._read: dict[DraftRequest, int] = {}
         try:
             self._corpus: Corpus | None = open_corpus(resources, index)
         except UnavailableError:
             self._corpus = None
 
-    def look_up(self, subject: Subject, branch: Branch) -> Guesses:
-        self._catch_up(subject)
-        weights = self._entry(self.tables[subject.owner], ending(subject, branch, 2)).weights
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        self._catch_up(request)
+        weights = self._entry(self.tables[request.owner], ending(request, branch, 2)).weights
         return ranked(weights, 1 + sum(weights.values()))
 
     def observe(self, step: Step) -> None:
@@ -39,8 +39,8 @@ class Trigrams(TableSource):
             if outcome.subject in self._read:
                 self._catch_up(outcome.subject)
 
-    def finish(self, subject: Subject) -> None:
-        self._read.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        self._read.pop(request, None)
 
     def learned(self) -> Arrays:
         return self.tables[""].as_arrays()
@@ -54,13 +54,13 @@ class Trigrams(TableSource):
         shares = self._corpus.followers(pair)[1] if self._corpus else {}
         return Entry(0, {token: _CORPUS_WEIGHT * share for token, share in shares.items()})
 
-    def _catch_up(self, subject: Subject) -> None:
-        tokens, table = subject.tokens, self.tables[subject.owner]
-        for position in range(self._read.get(subject, 2), len(tokens)):
+    def _catch_up(self, request: DraftRequest) -> None:
+        tokens, table = request.tokens, self.tables[request.owner]
+        for position in range(self._read.get(request, 2), len(tokens)):
             pair, token = (tokens[position - 2], tokens[position - 1]), tokens[position]
             seen, before = self._entry(table, pair)
             fading = min(1, _CAP / (1 + sum(before.values())))
             weights = {other: fading * weight for other, weight in before.items()}
             weights[token] = weights.get(token, 0) + 1
             table.put(pair, seen + 1, weights)
-        self._read[subject] = max(2, len(tokens))
+        self._read[request] = max(2, len(tokens))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.wrapper import Wrapper
 from forerun.tree import Floats
 
@@ -19,34 +19,34 @@ class Personal(Wrapper):
     def start(self) -> None:
         self.common.start()
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
-        self._of(subject).observe_states(subject, position, states)
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
+        self._of(request).observe_states(request, position, states)
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        answers = {source: iter(source.guess(own, count)) for source, own in self._divided(asks).items()}
-        return [next(answers[self._of(ask.subject)]) for ask in asks]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        answers = {source: iter(source.guess(own, count)) for source, own in self._divided(queries).items()}
+        return [next(answers[self._of(query.request)]) for query in queries]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        return self._of(ask.subject).confidence(ask, guesses)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        return self._of(query.request).confidence(query, guesses)
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
-        for source, own in self._divided(asks).items():
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        for source, own in self._divided(queries).items():
             source.prepare(own)
 
-    def is_prepared(self, ask: Ask) -> bool:
-        return self._of(ask.subject).is_prepared(ask)
+    def is_prepared(self, query: DraftQuery) -> bool:
+        return self._of(query.request).is_prepared(query)
 
-    def backlog(self, subject: Subject) -> int | None:
-        return self._of(subject).backlog(subject)
+    def backlog(self, request: DraftRequest) -> int | None:
+        return self._of(request).backlog(request)
 
-    def finish(self, subject: Subject) -> None:
-        self._of(subject).finish(subject)
+    def finish(self, request: DraftRequest) -> None:
+        self._of(request).finish(request)
 
-    def _of(self, subject: Subject) -> Source:
-        return self.by_owner.get(subject.owner, self.common)
+    def _of(self, request: DraftRequest) -> Source:
+        return self.by_owner.get(request.owner, self.common)
 
-    def _divided(self, asks: Sequence[Ask]) -> dict[Source, list[Ask]]:
-        divided: dict[Source, list[Ask]] = {}
-        for ask in asks:
-            divided.setdefault(self._of(ask.subject), []).append(ask)
+    def _divided(self, queries: Sequence[DraftQuery]) -> dict[Source, list[DraftQuery]]:
+        divided: dict[Source, list[DraftQuery]] = {}
+        for query in queries:
+            divided.setdefault(self._of(query.request), []).append(query)
         return divided

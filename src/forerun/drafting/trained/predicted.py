@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from forerun.backends.base import Embeddings
-from forerun.drafting.base import Source, Subject
+from forerun.drafting.base import DraftRequest, Source
 from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.models.drafters.decision import DecisionHead
@@ -19,22 +19,22 @@ class RootChain(Chain):
         super().__init__(sources, length)
         self.needs_states = [resources.model.dimensions.final]
         self._embeddings: Embeddings = resources.embeddings()
-        self._last_states: dict[Subject, Floats] = {}
+        self._last_states: dict[DraftRequest, Floats] = {}
 
     def fixed_plan(self) -> None:
         """It needs the target's states on the host."""
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
-        self._last_states[subject] = states[self.needs_states[0]][-1]
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
+        self._last_states[request] = states[self.needs_states[0]][-1]
 
-    def features(self, subject: Subject) -> Floats | None:
-        if (state := self._last_states.get(subject)) is None:
+    def features(self, request: DraftRequest) -> Floats | None:
+        if (state := self._last_states.get(request)) is None:
             return None
-        return np.concatenate([state, self._embeddings.rows(subject.tokens[-1:])[0]])
+        return np.concatenate([state, self._embeddings.rows(request.tokens[-1:])[0]])
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._last_states.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._last_states.pop(request, None)
 
 
 class PredictedChain(RootChain):
@@ -44,7 +44,7 @@ class PredictedChain(RootChain):
         super().__init__(resources, sources, length)
         self._head = head.expect("adaeagle")
 
-    def length_for(self, subject: Subject) -> int:
-        features = self.features(subject)
+    def length_for(self, request: DraftRequest) -> int:
+        features = self.features(request)
         wanted = 1 if features is None else np.nan_to_num(self._head(features[None])[0])
         return round(float(np.clip(wanted, 0, self._length)))

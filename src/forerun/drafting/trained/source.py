@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.base import Cache, Layered, Rows
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.reading import Node, Reading
@@ -41,102 +41,108 @@ class Trained(Source):
         self.goes_stepwise = self._network.block == 1
         self._carries = bool(self._network.attention and self._network.shift)
         self._vocabulary = self._drafter.vocabulary.astype(np.uint32)
-        self._readings: dict[Subject, Reading] = {}
+        self._readings: dict[DraftRequest, Reading] = {}
 
     def start(self) -> None:
         self.backend.load()
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
-        reading = self._readings.get(subject) or self._readings.setdefault(subject, Reading(position, position))
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
+        reading = self._readings.get(request) or self._readings.setdefault(request, Reading(position, position))
         reading.add(position, np.concatenate([states[tap] for tap in self.needs_states], axis=1), self._window)
 
-    def backlog(self, subject: Subject) -> int | None:
-        reading = self._readings.get(subject)
-        if reading is None or reading.end != len(subject.tokens) - 1:
+    def backlog(self, request: DraftRequest) -> int | None:
+        reading = self._readings.get(request)
+        if reading is None or reading.end != len(request.tokens) - 1:
             return None
         return int(_READING_SHARE * (reading.end - reading.first)) if self._network.attention else 0
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        self.prepare(asks)
-        return [self._guesses(node.logits, ask, count) if (node := self._node(ask)) else Guesses() for ask in asks]
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        self.prepare(queries)
+        return [
+            self._guesses(node.logits, query, count) if (node := self._node(query)) else Guesses() for query in queries
+        ]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        node = self._node(ask)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        node = self._node(query)
         assert node
-        return confidence_from(self._by_target_id(node.logits, ask), ask, guesses)
+        return confidence_from(self._by_target_id(node.logits, query), query, guesses)
 
-    def is_prepared(self, ask: Ask) -> bool:
-        return self._node(ask) is not None
+    def is_prepared(self, query: DraftQuery) -> bool:
+        return self._node(query) is not None
 
     def keep_states(self) -> None:
         if self._network.ignores_guesses:
             raise ForerunError(f"the states of {self._drafter.name} say nothing of its guesses: choose another drafter")
 
-    def state_at(self, ask: Ask) -> Floats | None:
-        return node.state[-self._network.width :] if (node := self._node(ask)) else None
+    def state_at(self, query: DraftQuery) -> Floats | None:
+        return node.state[-self._network.width :] if (node := self._node(query)) else None
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
         network = self._network
-        asks = [ask for ask in asks if len(ask.branch) < network.depth and self.backlog(ask.subject) is not None]
-        ready = self._catch_up(dict.fromkeys(ask.subject for ask in asks))
-        keys = ((subject, self._key(branch)) for subject, branch in asks if subject in ready)
-        missing = dict.fromkeys(Ask(subject, key[:depth]) for subject, key in keys for depth in range(len(key) + 1))
-        while due := [ask for ask in missing if self._is_due(ask)]:
+        queries = [
+            query for query in queries if len(query.branch) < network.depth and self.backlog(query.request) is not None
+        ]
+        ready = self._catch_up(dict.fromkeys(query.request for query in queries))
+        keys = ((request, self._key(branch)) for request, branch in queries if request in ready)
+        missing = dict.fromkeys(
+            DraftQuery(request, key[:depth]) for request, key in keys for depth in range(len(key) + 1)
+        )
+        while due := [query for query in missing if self._is_due(query)]:
             # Rows share a step if they take the same weights and the same kind of input.
-            level = min(len(ask.branch) for ask in due)
-            wave = [ask for ask in due if len(ask.branch) == level or (level and not network.differs_by_depth)]
+            level = min(len(query.branch) for query in due)
+            wave = [query for query in due if len(query.branch) == level or (level and not network.differs_by_depth)]
             self._step(wave, level)
-            for ask in wave:
-                del missing[ask]
+            for query in wave:
+                del missing[query]
 
-    def finish(self, subject: Subject) -> None:
-        if (reading := self._readings.pop(subject, None)) and reading.cache:
+    def finish(self, request: DraftRequest) -> None:
+        if (reading := self._readings.pop(request, None)) and reading.cache:
             self._settle(reading)
             self.backend.close(reading.cache)
 
     def _key(self, branch: Branch) -> Branch:
         return (0,) * len(branch) if self._network.ignores_guesses else branch
 
-    def _node(self, ask: Ask) -> Node | None:
-        reading = self._readings.get(ask.subject)
-        is_current = reading and reading.length == len(ask.subject.tokens)
-        return reading.nodes.get(self._key(ask.branch)) if reading and is_current else None
+    def _node(self, query: DraftQuery) -> Node | None:
+        reading = self._readings.get(query.request)
+        is_current = reading and reading.length == len(query.request.tokens)
+        return reading.nodes.get(self._key(query.branch)) if reading and is_current else None
 
-    def _is_due(self, ask: Ask) -> bool:
-        nodes = self._readings[ask.subject].nodes
-        return ask.branch not in nodes and (not ask.branch or ask.branch[:-1] in nodes)
+    def _is_due(self, query: DraftQuery) -> bool:
+        nodes = self._readings[query.request].nodes
+        return query.branch not in nodes and (not query.branch or query.branch[:-1] in nodes)
 
-    def _guesses(self, logits: Floats, ask: Ask, count: int) -> Guesses:
-        sampler, vocabulary = ask.subject.sampler, self._vocabulary
+    def _guesses(self, logits: Floats, query: DraftQuery, count: int) -> Guesses:
+        sampler, vocabulary = query.request.sampler, self._vocabulary
         if sampler.keeps_the_order and (sampler.greedy or not self.samples):
-            places, chances = _core.likeliest(sampler.scores_of(vocabulary, logits, ask.branch), count)
+            places, chances = _core.likeliest(sampler.scores_of(vocabulary, logits, query.branch), count)
             return Guesses(vocabulary[places].tolist(), chances)
-        return guesses_from(self._by_target_id(logits, ask), ask, count, self.samples)
+        return guesses_from(self._by_target_id(logits, query), query, count, self.samples)
 
-    def _by_target_id(self, logits: Floats, ask: Ask) -> Floats:
-        whole = np.full(ask.subject.sampler.vocab_size, -np.inf, np.float32)
+    def _by_target_id(self, logits: Floats, query: DraftQuery) -> Floats:
+        whole = np.full(query.request.sampler.vocab_size, -np.inf, np.float32)
         whole[self._vocabulary] = logits
         return whole
 
-    def _catch_up(self, subjects: Iterable[Subject]) -> set[Subject]:
+    def _catch_up(self, requests: Iterable[DraftRequest]) -> set[DraftRequest]:
         """Has the drafter read each text up to its root. Returns those that there was room for."""
         backend, shift, ready = self.backend, self._network.shift, set()
-        for subject in subjects:
-            reading = self._readings[subject]
-            if reading.length == len(subject.tokens):
-                ready.add(subject)
+        for request in requests:
+            reading = self._readings[request]
+            if reading.length == len(request.tokens):
+                ready.add(request)
                 continue
             reading.nodes = {}
             if reading.cache is None:
-                reading.cache = self._open(subject, reading)
+                reading.cache = self._open(request, reading)
             self._settle(reading)
             if self._network.attention and reading.end - reading.first > shift * _MOST_CARRIED:
                 if not backend.has_room(cache := reading.cache, reading.end - reading.first):
                     continue
                 first, states = reading.take(leaving=shift)
-                backend.remember(cache, subject.tokens[first + shift : reading.end], states)
-            reading.length = len(subject.tokens)
-            ready.add(subject)
+                backend.remember(cache, request.tokens[first + shift : reading.end], states)
+            reading.length = len(request.tokens)
+            ready.add(request)
         return ready
 
     def _settle(self, reading: Reading) -> None:
@@ -145,7 +151,7 @@ class Trained(Source):
         carried, reading.carried = reading.carried, 0
         self.backend.commit(reading.cache, reading.cache.pending_tokens[:carried])
 
-    def _open(self, subject: Subject, reading: Reading) -> Cache:
+    def _open(self, request: DraftRequest, reading: Reading) -> Cache:
         """Where the target took a prefix from its cache there are no states, so the drafter's own cache must serve.
 
         What that lacks is left out. Only the guesses can suffer.
@@ -153,69 +159,69 @@ class Trained(Source):
         if not self._network.attention:
             return Cache()
         shift = self._network.shift
-        cache = self.backend.open(subject.tokens[shift : reading.first + shift], subject.owner)
+        cache = self.backend.open(request.tokens[shift : reading.first + shift], request.owner)
         if shift and len(cache.tokens) == reading.first - 1:  # the last shared state went with another token
             reading.waiting.insert(0, reading.waiting[0][:1])
             reading.first -= 1
         return cache
 
-    def _step(self, wave: Sequence[Ask], depth: int) -> None:
-        network, branches, work = self._network, dict[Subject, list[Branch]](), dict[Subject, Rows]()
-        for subject, branch in wave:
-            branches.setdefault(subject, []).append(branch)
-        for subject, own in branches.items():
-            if self._has_room(subject, rows := self._rows(subject, own)):
-                work[subject] = rows
+    def _step(self, wave: Sequence[DraftQuery], depth: int) -> None:
+        network, branches, work = self._network, dict[DraftRequest, list[Branch]](), dict[DraftRequest, Rows]()
+        for request, branch in wave:
+            branches.setdefault(request, []).append(branch)
+        for request, own in branches.items():
+            if self._has_room(request, rows := self._rows(request, own)):
+                work[request] = rows
         if not work:
             return
         places = [len(rows.cache.pending_tokens) + len(rows.tokens) - rows.outputs for rows in work.values()]
         inputs = None if network.block > 1 else np.concatenate(self._inputs(work, branches))
         states, logits = self.backend.step(list(work.values()), inputs, depth)
         row = 0
-        for subject, place in zip(work, places, strict=True):
-            keys = branches[subject]
+        for request, place in zip(work, places, strict=True):
+            keys = branches[request]
             if network.block > 1:
                 keys, row = [(0,) * level for level in range(network.depth)], row + network.block - network.depth
             nodes = {key: Node(place + at, states[row + at], logits[row + at]) for at, key in enumerate(keys)}
-            (reading := self._readings[subject]).nodes.update(nodes)
+            (reading := self._readings[request]).nodes.update(nodes)
             if self._carries and not depth:
                 reading.first, reading.waiting, reading.carried = reading.end, [], place + 1
             row += len(keys)
 
-    def _rows(self, subject: Subject, branches: Sequence[Branch]) -> Rows:
-        reading = self._readings[subject]
+    def _rows(self, request: DraftRequest, branches: Sequence[Branch]) -> Rows:
+        reading = self._readings[request]
         assert reading.cache
         if not branches[0]:
             self.backend.drop_pending(reading.cache)  # which an interrupted step may have left
             if self._carries:
-                tokens = subject.tokens[reading.first + 1 :]
+                tokens = request.tokens[reading.first + 1 :]
                 return Rows(reading.cache, tokens, range(-1, len(tokens) - 1), 1)
-            tokens = self._network.block_of(subject.tokens[-1])
+            tokens = self._network.block_of(request.tokens[-1])
             return Rows(reading.cache, tokens, range(-1, len(tokens) - 1), len(tokens))
         parents = [reading.nodes[branch[:-1]].place for branch in branches]
         return Rows(reading.cache, [branch[-1] for branch in branches], parents, len(branches))
 
-    def _has_room(self, subject: Subject, rows: Rows) -> bool:
+    def _has_room(self, request: DraftRequest, rows: Rows) -> bool:
         if self._network.exits_early:
             nodes = len(rows.cache.pending_tokens) + len(rows.tokens)
             # Any more of the target's slots might be another request's.
-            if not subject.cache or nodes > 1 + subject.node_limit:
+            if not request.cache or nodes > 1 + request.node_limit:
                 return False
-            if not self._resources.target.has_room(subject.cache, nodes):
+            if not self._resources.target.has_room(request.cache, nodes):
                 return False
         return not self._network.attention or self.backend.has_room(rows.cache, len(rows.tokens))
 
-    def _inputs(self, work: Mapping[Subject, Rows], branches: Mapping[Subject, list[Branch]]) -> list[Floats]:
+    def _inputs(self, work: Mapping[DraftRequest, Rows], branches: Mapping[DraftRequest, list[Branch]]) -> list[Floats]:
         if self._network.exits_early:
             target, trees = self._resources.target, []
-            for subject, (own, tokens, parents, *_) in work.items():
-                assert subject.cache
+            for request, (own, tokens, parents, *_) in work.items():
+                assert request.cache
                 whole = [*own.pending_tokens, *tokens], [*own.pending_parents, *parents]
-                trees.append(Rows(subject.cache, *whole, len(tokens)))
+                trees.append(Rows(request.cache, *whole, len(tokens)))
             assert isinstance(target, Layered)
             return target.begin(trees, self._network.taps[0])
         inputs = []
-        for reading, branch in ((self._readings[subject], branch) for subject in work for branch in branches[subject]):
+        for reading, branch in ((self._readings[request], branch) for request in work for branch in branches[request]):
             if branch:
                 inputs.append(reading.nodes[branch[:-1]].state[None])
             else:

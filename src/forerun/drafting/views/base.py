@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from forerun.backends.native.sketch import Sketch, View
-from forerun.drafting.base import Ask, Confidence, Guesses, Source, Subject
+from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.tree import Branch, Floats
@@ -23,55 +23,55 @@ class ViewSource(Source):
         self.cost_hint = self.views.cost_hint(View())
 
     @abstractmethod
-    def view_for(self, subject: Subject) -> View:
+    def view_for(self, request: DraftRequest) -> View:
         """The same one throughout a step."""
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        self.prepare(asks)
-        found = map(self.logits_at, asks)
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        self.prepare(queries)
+        found = map(self.logits_at, queries)
         return [
-            Guesses() if x is None else guesses_from(x, ask, count, self.samples)
-            for ask, x in zip(asks, found, strict=True)
+            Guesses() if x is None else guesses_from(x, query, count, self.samples)
+            for query, x in zip(queries, found, strict=True)
         ]
 
-    def confidence(self, ask: Ask, guesses: Guesses) -> Confidence:
-        logits = self.logits_at(ask)
+    def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
+        logits = self.logits_at(query)
         assert logits is not None
-        return confidence_from(logits, ask, guesses)
+        return confidence_from(logits, query, guesses)
 
-    def prepare(self, asks: Sequence[Ask]) -> None:
-        wanted: dict[View, dict[Subject, list[Branch]]] = {}
-        for subject, branch in asks:
-            if subject.cache and self.backlog(subject) is not None:
-                wanted.setdefault(self.view_for(subject), {}).setdefault(subject, []).append(branch)
+    def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        wanted: dict[View, dict[DraftRequest, list[Branch]]] = {}
+        for request, branch in queries:
+            if request.cache and self.backlog(request) is not None:
+                wanted.setdefault(self.view_for(request), {}).setdefault(request, []).append(branch)
         for branches in wanted.values():
             self._compute(branches)
 
-    def is_prepared(self, ask: Ask) -> bool:
-        return self.logits_at(ask) is not None
+    def is_prepared(self, query: DraftQuery) -> bool:
+        return self.logits_at(query) is not None
 
-    def logits_at(self, ask: Ask) -> Floats | None:
-        logits = self._sketch(ask.subject).logits.get(ask.branch) if ask.subject.cache else None
-        return self.shortlists.only(ask.subject, logits) if self.samples and logits is not None else logits
+    def logits_at(self, query: DraftQuery) -> Floats | None:
+        logits = self._sketch(query.request).logits.get(query.branch) if query.request.cache else None
+        return self.shortlists.only(query.request, logits) if self.samples and logits is not None else logits
 
-    def finish(self, subject: Subject) -> None:
-        self.shortlists.finish(subject)
+    def finish(self, request: DraftRequest) -> None:
+        self.shortlists.finish(request)
 
-    def _sketch(self, subject: Subject) -> Sketch:
-        assert subject.cache
-        return self.views.sketch(subject.cache, self.view_for(subject))
+    def _sketch(self, request: DraftRequest) -> Sketch:
+        assert request.cache
+        return self.views.sketch(request.cache, self.view_for(request))
 
-    def _compute(self, branches: dict[Subject, list[Branch]]) -> None:
+    def _compute(self, branches: dict[DraftRequest, list[Branch]]) -> None:
         sketches, work, plans = [], [], {}
-        for subject, wanted in branches.items():
-            sketch = self._sketch(subject)
-            rows, new = sketch.missing(subject.tokens, wanted)
+        for request, wanted in branches.items():
+            sketch = self._sketch(request)
+            rows, new = sketch.missing(request.tokens, wanted)
             # Any more slots might be another request's.
-            fits = len(sketch.nodes) + len(new) <= 1 + subject.node_limit
+            fits = len(sketch.nodes) + len(new) <= 1 + request.node_limit
             if new and fits and self.views.backend.has_room(rows.cache, len(rows.tokens)):
                 sketches.append(sketch)
                 work.append(rows)
-                plans[subject] = new
+                plans[request] = new
         results = self.views.extend(sketches, work, self.shortlists.for_pass(plans)) if work else []
         for sketch, new, logits in zip(sketches, plans.values(), results, strict=True):
             sketch.record(new, logits)

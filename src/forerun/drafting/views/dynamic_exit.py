@@ -6,7 +6,7 @@ import numpy as np
 
 from forerun import _core
 from forerun.backends.native.sketch import View
-from forerun.drafting.base import Ask, Guesses, Outcome, Step, Subject
+from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, Outcome, Step
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource
 from forerun.errors import UnavailableError, check_number
@@ -29,30 +29,30 @@ class DynamicExit(ViewSource):
         self._fading, self.needs_states = check_number("fading", fading, 0, 1), range(1, self.views.layers)
         if not self.needs_states:
             raise UnavailableError("a model of one layer has no early exit: choose another recipe")
-        self._records: dict[Subject, _Record] = {}
+        self._records: dict[DraftRequest, _Record] = {}
 
-    def view_for(self, subject: Subject) -> View:
-        return View(exit=self._record(subject).exit)
+    def view_for(self, request: DraftRequest) -> View:
+        return View(exit=self._record(request).exit)
 
-    def guess(self, asks: Sequence[Ask], count: int) -> list[Guesses]:
-        wanted = list(map(self._goes_on, asks))
-        answers = iter(super().guess([ask for ask, goes_on in zip(asks, wanted, strict=True) if goes_on], count))
+    def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
+        wanted = list(map(self._goes_on, queries))
+        answers = iter(super().guess([query for query, goes_on in zip(queries, wanted, strict=True) if goes_on], count))
         return [next(answers) if goes_on else Guesses() for goes_on in wanted]
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
             self._learn(outcome)
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._records.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._records.pop(request, None)
 
-    def _record(self, subject: Subject) -> "_Record":
-        return self._records.get(subject) or self._records.setdefault(subject, _Record(self.views.layers))
+    def _record(self, request: DraftRequest) -> "_Record":
+        return self._records.get(request) or self._records.setdefault(request, _Record(self.views.layers))
 
-    def _goes_on(self, ask: Ask) -> bool:
-        record = self._record(ask.subject)
-        before = self.logits_at(Ask(ask.subject, ask.branch[:-1])) if ask.branch else None
+    def _goes_on(self, query: DraftQuery) -> bool:
+        record = self._record(query.request)
+        before = self.logits_at(DraftQuery(query.request, query.branch[:-1])) if query.branch else None
         return record.pays and (before is None or max(_core.likeliest(before, 1)[1], default=0) >= record.threshold)
 
     def _learn(self, outcome: Outcome) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from forerun.backends.native.sketch import View
-from forerun.drafting.base import Subject
+from forerun.drafting.base import DraftRequest
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
 from forerun.errors import ForerunError, UnavailableError, check_integer, check_number
@@ -70,8 +70,8 @@ class FixedView(ViewSource):
             log.info("Drafting without a 4-bit copy: %s", str(error))
             self._lengths, self.views.extra_bytes = range(0), 0
 
-    def view_for(self, subject: Subject) -> View:
+    def view_for(self, request: DraftRequest) -> View:
         return self._view
 
-    def backlog(self, subject: Subject) -> int | None:
-        return 0 if len(subject.tokens) in self._lengths else None
+    def backlog(self, request: DraftRequest) -> int | None:
+        return 0 if len(request.tokens) in self._lengths else None

@@ -3,7 +3,7 @@
 from functools import partial
 
 from forerun.backends.native.sketch import View
-from forerun.drafting.base import Step, Subject
+from forerun.drafting.base import DraftRequest, Step
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
@@ -35,31 +35,31 @@ class OnlineSearch(ViewSource):
         first = View(evenly_skipped(self.views.layers, check_number("skip", skip, 0, 1)))
         self.cost_hint = self.views.cost_hint(first)
         self._searches = PerOwner(partial(_Progress, first, self.views.layers))
-        self._chosen: dict[Subject, View] = {}
+        self._chosen: dict[DraftRequest, View] = {}
 
-    def view_for(self, subject: Subject) -> View:
-        return self._chosen.setdefault(subject, self._searches[subject.owner].view)
+    def view_for(self, request: DraftRequest) -> View:
+        return self._chosen.setdefault(request, self._searches[request.owner].view)
 
     def observe(self, step: Step) -> None:
         self._chosen.clear()
-        subjects = (
+        requests = (
             outcome.subject for outcome in step.outcomes if outcome.length - outcome.subject.prompt_length > _WINDOW
         )
-        subject = next(subjects, None)
-        if subject is None or subject.cache is None:
+        request = next(requests, None)
+        if request is None or request.cache is None:
             return
-        progress, text = self._searches[subject.owner], subject.tokens[: len(subject.cache.tokens) + 1]
+        progress, text = self._searches[request.owner], request.tokens[: len(request.cache.tokens) + 1]
         if progress.trials >= self._trials or progress.fruitless >= self._patience or progress.score > _GOOD_ENOUGH:
             return
-        with self.views.fork(text[: -_WINDOW - 1], _WINDOW, subject.owner) as fork:
+        with self.views.fork(text[: -_WINDOW - 1], _WINDOW, request.owner) as fork:
             if fork:
                 view = progress.next_trial()
-                logits = self.views.glance([(fork, text[-_WINDOW - 1 : -1])], view, self.shortlists.of(subject))
+                logits = self.views.glance([(fork, text[-_WINDOW - 1 : -1])], view, self.shortlists.of(request))
                 progress.record(view, float((logits.argmax(axis=1) == text[-_WINDOW:]).mean()))
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._chosen.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._chosen.pop(request, None)
 
 
 class _Progress:

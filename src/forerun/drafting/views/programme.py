@@ -8,7 +8,7 @@ import numpy as np
 from forerun.backends.base import Cache
 from forerun.backends.native.sketch import View
 from forerun.backends.native.views import Views
-from forerun.drafting.base import Step, Subject
+from forerun.drafting.base import DraftRequest, Step
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
 from forerun.errors import check_integer, check_number
@@ -30,18 +30,18 @@ class Programmed(ViewSource):
         self._first = View(evenly_skipped(self.views.layers, check_number("skip", skip, 0, 1)))
         self._interval, self.cost_hint = check_integer("interval", interval, 1), self.views.cost_hint(self._first)
         self.needs_states = range(self.views.layers + 1)
-        self._steps = Counter[Subject]()
-        self._due: dict[Subject, tuple[int, Floats]] = {}  # a token's position, and its states
-        self._chosen: dict[Subject, View] = {}
+        self._steps = Counter[DraftRequest]()
+        self._due: dict[DraftRequest, tuple[int, Floats]] = {}  # a token's position, and its states
+        self._chosen: dict[DraftRequest, View] = {}
 
-    def view_for(self, subject: Subject) -> View:
-        if due := self._due.pop(subject, None):
+    def view_for(self, request: DraftRequest) -> View:
+        if due := self._due.pop(request, None):
             count = len(self._first.skipped) // 2
-            with self.views.fork(subject.tokens[: due[0]], count + 1, subject.owner) as fork:
+            with self.views.fork(request.tokens[: due[0]], count + 1, request.owner) as fork:
                 if fork:
                     layers = best_layers_to_skip(self.views, fork, due[1], count)
-                    self._chosen[subject] = View(frozenset(2 * layer + half for layer in layers for half in (0, 1)))
-        return self._chosen.get(subject, self._first)
+                    self._chosen[request] = View(frozenset(2 * layer + half for layer in layers for half in (0, 1)))
+        return self._chosen.get(request, self._first)
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
@@ -51,10 +51,10 @@ class Programmed(ViewSource):
                 self._due[outcome.subject] = outcome.length + len(path) - 2, states
             self._steps[outcome.subject] += 1
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
         for table in (self._steps, self._due, self._chosen):
-            table.pop(subject, None)
+            table.pop(request, None)
 
 
 def best_layers_to_skip(views: Views, fork: Cache, true_states: Floats, count: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from forerun import _core
 from forerun.backends.base import Rows
 from forerun.backends.native.sketch import View
-from forerun.drafting.base import Subject
+from forerun.drafting.base import DraftRequest
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
 from forerun.drafting.views.search import SkipSearch
@@ -61,7 +61,7 @@ class Searched(ViewSource):
         in_turn = [own[at] for at in range(_SCORED_EXAMPLES) for own in self._domains.values() if at < len(own)]
         self._view = self._find(in_turn)
 
-    def view_for(self, subject: Subject) -> View:
+    def view_for(self, request: DraftRequest) -> View:
         return self._view
 
     def _find(self, examples: Sequence[_Example]) -> View:
@@ -119,23 +119,23 @@ class Nearest(Searched):
         self._anchors = np.array(anchors)
         self._anchors /= np.maximum(np.linalg.norm(self._anchors, axis=1, keepdims=True), 1e-20)
         self.needs_states = [self.views.layers]
-        self._sums: dict[Subject, Floats] = {}
-        self._chosen: dict[Subject, View] = {}
+        self._sums: dict[DraftRequest, Floats] = {}
+        self._chosen: dict[DraftRequest, View] = {}
 
-    def view_for(self, subject: Subject) -> View:
-        return self._chosen.get(subject, self._anchor_views[0])
+    def view_for(self, request: DraftRequest) -> View:
+        return self._chosen.get(request, self._anchor_views[0])
 
-    def observe_states(self, subject: Subject, position: int, states: Mapping[int, Floats]) -> None:
-        if subject not in self._chosen:
+    def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
+        if request not in self._chosen:
             rows = states[self.views.layers]
-            self._sums[subject] = rows.sum(axis=0) + self._sums.get(subject, np.float32(0))
-            if position + len(rows) >= subject.prompt_length:
-                self._chosen[subject] = self._anchor_views[int(np.argmax(self._anchors @ self._sums.pop(subject)))]
+            self._sums[request] = rows.sum(axis=0) + self._sums.get(request, np.float32(0))
+            if position + len(rows) >= request.prompt_length:
+                self._chosen[request] = self._anchor_views[int(np.argmax(self._anchors @ self._sums.pop(request)))]
 
-    def finish(self, subject: Subject) -> None:
-        super().finish(subject)
-        self._sums.pop(subject, None)
-        self._chosen.pop(subject, None)
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        self._sums.pop(request, None)
+        self._chosen.pop(request, None)
 
     def _mean_state(self, tokens: list[int]) -> Floats:
         with self.views.fork([], len(tokens), "") as fork:
