@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.base import Backend, Rows
 from forerun.bench.prompts import load_questions
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.tree import Floats
 
 
@@ -35,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     texts = [q.text for q in load_questions(options.prompts, per_task=options.texts) if q.task == options.task]
     for file in options.files:
-        exact, packed = LoadedModels(file, weights="f32"), LoadedModels(file)
+        exact, packed = ModelStore(file, weights="f32"), ModelStore(file)
         peer = import_module("llama_cpp").Llama(file, n_ctx=options.length, logits_all=True, verbose=False)
         divergences = []
         for text in texts:

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from forerun.bench.prompts import load_questions
 from forerun.bench.race import ALL_TASKS, make_requests, run_race, score
 from forerun.engine.decoder import Decoder, make_decoders, warm_up
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.models.drafters.record import FILE
 from forerun.recipes.catalogue import NAMED
 from forerun.sampling.options import Sampling
 
 
-def open_drafter(models: LoadedModels, draft: str) -> tuple[Decoder, str]:
+def open_drafter(models: ModelStore, draft: str) -> tuple[Decoder, str]:
     """And what its record says of its training."""
     record = json.loads(path.read_text()) if (path := Path(draft, FILE)).exists() else {}
     trained = (models := models.with_draft(draft)).given.trained
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--timed", type=int, default=1, help="prompts of each task")
     parser.add_argument("--max-tokens", type=int, default=64)
     options = parser.parse_args()
-    models, sampling = LoadedModels(options.model), Sampling(temperature=0, max_tokens=options.max_tokens)
+    models, sampling = ModelStore(options.model), Sampling(temperature=0, max_tokens=options.max_tokens)
     questions, first = load_questions(options.prompts, options.ids, options.per_task), None
     decoders, records = zip(*(open_drafter(models, draft) for draft in options.drafts), strict=True)
     if options.timed:

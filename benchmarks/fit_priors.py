@@ -17,7 +17,7 @@ from forerun.bench.race import make_requests
 from forerun.bench.traces import recorded_questions, replay, replay_decoders
 from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, Guesses, Source, Step, roots
 from forerun.engine.decoder import Decoder, make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.planning.calibration import Vote, collect_votes
 from forerun.planning.priors import neutral_weights, prior_key
 from forerun.planning.search import GUESSES
@@ -97,7 +97,7 @@ def main() -> None:
         model, drafter, prompts = arguments.trained
         live: dict[tuple[bool, tuple[str, ...]], list[Case]] = defaultdict(list)
         for temperature in (0, 0.8):
-            (decoder,) = make_decoders(LoadedModels(model, draft=drafter), [Recipe(drafter=AUTO_WITHOUT_RIVALS)])
+            (decoder,) = make_decoders(ModelStore(model, draft=drafter), [Recipe(drafter=AUTO_WITHOUT_RIVALS)])
             survey(decoder, live)
             sampling = Sampling(temperature=temperature, seed=0, max_tokens=96)
             for request in make_requests(decoder, load_questions(Path(prompts)), sampling):

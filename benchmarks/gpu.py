@@ -19,7 +19,7 @@ from forerun.backends.torch import attention, loader
 from forerun.backends.torch.fixed import FixedBackend
 from forerun.backends.torch.graphs import Given, Results
 from forerun.engine.decoder import Decoder, make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.models.model import Live
 from forerun.recipes.catalogue import find_recipes
 from forerun.sampling.options import Sampling
@@ -111,7 +111,7 @@ def main() -> None:
     following = torch.empty_like(cycle).scatter_(0, cycle, cycle.roll(-1))
     guessed = torch.where(torch.rand(len(cycle), device=device) < options.acceptance, following, following.roll(1))
     target, draft = map(scripted_model, shapes, (following, guessed))
-    models = LoadedModels(Live(target, False), draft=Live(draft, False), memory="64MB" if options.tiny else "4GB")
+    models = ModelStore(Live(target, False), draft=Live(draft, False), memory="64MB" if options.tiny else "4GB")
     decoders = make_decoders(models, find_recipes(["off", "draft-model", "auto"]))
     runners: dict[str, Callable[[torch.Tensor, int], list[int]]] = {
         "transformers": partial(run_transformers, target, None),

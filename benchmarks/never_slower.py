@@ -16,8 +16,8 @@ from forerun.drafting.base import DraftQuery, Guesses
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.engine.decoder import Decoder, make_decoders, warm_up
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import NAMED
 from forerun.recipes.recipe import Recipe
 from forerun.sampling.options import Sampling
@@ -30,7 +30,7 @@ class AlwaysWrong(DraftModel):
         return [Guesses([token ^ 0x2AAA for token in g.tokens], g.chances) for g in super().guess(queries, count)]
 
 
-class ColdModels(LoadedModels):
+class ColdModels(ModelStore):
     def cost_file(self) -> None:
         return None
 
@@ -40,7 +40,7 @@ def own_request(decoder: Decoder, question: Question, sampling: Sampling) -> Req
     return decoder.request(question.prompt(decoder.models.model.tokenizer), sampling, Extras(owner=decoder.name))
 
 
-def run_case(models: LoadedModels, recipe: Recipe, questions: Sequence[Question], sampling: Sampling) -> str:
+def run_case(models: ModelStore, recipe: Recipe, questions: Sequence[Question], sampling: Sampling) -> str:
     off, auto = make_decoders(models, [NAMED["off"], recipe])
     warm_up([off])
     by_task: dict[str, list[float]] = {}
@@ -78,7 +78,7 @@ def run_crowd(decoders: Sequence[Decoder], questions: Sequence[Question], sampli
     return f"{seconds[0] / seconds[1]:.3f} of {said[0] / seconds[0]:.0f} tokens/s"
 
 
-def run_crowds(models: LoadedModels, questions: list[Question], levels: Sequence[int], temperature: float) -> None:
+def run_crowds(models: ModelStore, questions: list[Question], levels: Sequence[int], temperature: float) -> None:
     decoders = make_decoders(models, [NAMED["off"], NAMED["auto"]])
     warm_up(decoders)
     random.Random(0).shuffle(questions)

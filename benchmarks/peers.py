@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from forerun.bench.prompts import load_questions
 from forerun.engine.decoder import Decoder, make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import find_recipes
 from forerun.sampling.options import Sampling
 
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     options = parser.parse_args()
 
-    models = LoadedModels(options.model, weights=options.weights)
+    models = ModelStore(options.model, weights=options.weights)
     runners: dict[str, Callable[[str, int], Timed]] = {
         f"Forerun {decoder.name}": partial(run_forerun, decoder)
         for decoder in make_decoders(models, find_recipes(options.speculate.split(",")))

@@ -9,12 +9,12 @@ import numpy as np
 from forerun import _core
 from forerun.backends.base import Rows
 from forerun.bench.prompts import load_questions
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 
 
 def measure(model: str, weights: str, texts: list[str], length: int) -> tuple[list[float], list[int]]:
     """The loss of every token but each text's first, and the model's own first choices."""
-    models = LoadedModels(model, weights=weights)
+    models = ModelStore(model, weights=weights)
     losses, choices = [], []
     for text in texts:
         tokens, cache = models.model.tokenizer.encode(text)[:length], models.target.open(())

@@ -11,7 +11,7 @@ from pathlib import Path
 from forerun.bench.prompts import load_questions
 from forerun.bench.race import make_requests
 from forerun.engine.decoder import make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import find_recipe
 from forerun.sampling.options import Sampling
 from forerun.training.online import Learner
@@ -30,7 +30,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("forerun").setLevel(logging.INFO)
     questions, sampling = load_questions(arguments.prompts), Sampling(temperature=0, max_tokens=128)
-    learner = Learner(LoadedModels(arguments.model, draft=arguments.drafter), find_recipe(arguments.speculate))
+    learner = Learner(ModelStore(arguments.model, draft=arguments.drafter), find_recipe(arguments.speculate))
     served, measured, seconds, texts = questions[:-_MEASURED], questions[-_MEASURED:], 0.0, None
     for burst in range(arguments.bursts + 1):
         (onlooker,) = make_decoders(learner.models_of(""), [find_recipe(arguments.speculate)])

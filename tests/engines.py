@@ -1,11 +1,11 @@
 """The one place where tests reach below the public interface, so that the engine's inside can change freely."""
 
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 
 
 def open_models(model, **options):
     """The model store of an engine with these options."""
-    return LoadedModels(model, **options)
+    return ModelStore(model, **options)
 
 
 def load_target(model, **options):
@@ -31,7 +31,7 @@ def drafter_of(engine):
 
 
 def run_queue_of(engine):
-    return decoder_of(engine).loop.roster
+    return decoder_of(engine).loop.run_queue
 
 
 def draft_backends(engine):

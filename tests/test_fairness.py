@@ -9,7 +9,7 @@ from tiny import result
 
 from forerun import Engine, Sampling
 from forerun.engine.extras import Extras
-from forerun.engine.roster import PATIENCE_PASSES
+from forerun.engine.run_queue import PATIENCE_PASSES
 from forerun.engine.scheduler import MOST_RUNNING
 
 

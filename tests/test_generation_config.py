@@ -13,8 +13,8 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from test_cuda_graph import device, on  # noqa: F401
 from test_other_inputs import chirp, seq2seq, whisper  # noqa: F401
-from test_resident import device, on  # noqa: F401
 from tiny import END, VOCABULARY, altered, reference, reference_logits
 from tiny_gguf import write_gguf
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from engines import all_pages_free, decoder_of, draft_backends, target_of
-from test_resident import device, on  # noqa: F401
+from test_cuda_graph import device, on  # noqa: F401
 from tiny import ALWAYS, END, Scripted, chain_of, result
 
 from forerun import Engine, ForerunError, Sampling

@@ -11,7 +11,7 @@ from tiny import result
 
 from forerun import Engine, ForerunError, Sampling
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import NAMED
 from forerun.training import online
 from forerun.training.online import Learner
@@ -54,7 +54,7 @@ def test_acceptance_rises_for_that_owner_alone_and_answers_stay(deep, drafter, a
     learner = Learner(open_models(deep, draft=drafter[1]), NAMED[drafter[0]], across_owners)
     before = accepted(learner, "a")
     assert not learner.study()
-    monkeypatch.setattr(LoadedModels, "_spare_memory", lambda _: -1)  # as when the weights took over half of it
+    monkeypatch.setattr(ModelStore, "_spare_memory", lambda _: -1)  # as when the weights took over half of it
     ask(learner, prompts(100, 0), "a")
     study(learner)
     own, others = accepted(learner, "a"), accepted(learner, "b")

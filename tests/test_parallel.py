@@ -21,10 +21,10 @@ PROGRAM = f"""
 import json, sys
 from forerun import Sampling
 from forerun.engine.decoder import make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import NAMED
 
-models = LoadedModels(sys.argv[1], backend="tensor-parallel")
+models = ModelStore(sys.argv[1], backend="tensor-parallel")
 drafts = dict(zip(sys.argv[2::2], sys.argv[3::2]))
 found = {{}}
 for name, draft in drafts.items():

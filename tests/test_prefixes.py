@@ -95,7 +95,7 @@ def test_a_drafter_hears_once_that_a_request_has_been_preempted(target):
     loop = decoder_of(engine).loop
     loop.drafter.finish = finished.append
     engine.generate_batch([[n] * 20 for n in range(8)], Sampling(max_tokens=120, min_tokens=120))
-    assert 8 < len(finished) <= 8 + loop.roster.preemptions
+    assert 8 < len(finished) <= 8 + loop.run_queue.preemptions
 
 
 def test_short_prompts_are_packed_into_one_pass(target):

@@ -18,27 +18,33 @@ queues = st.lists(demands("a"), max_size=50) | st.lists(demands("abc"), max_size
 
 @given(queues, st.integers(13, 400), st.integers(0, 500))
 def test_grants_fit_the_pages_and_the_oldest_request_always_runs(queue, pages, nodes):
-    grants = schedule(queue, pages, 32, nodes)
-    granted = [(demand, grant) for demand, grant in zip(queue, grants, strict=True) if grant]
-    assert sum(-(-(demand.length + grant.nodes) // 32) for demand, grant in granted) <= pages
-    assert sum(grant.nodes for _, grant in granted) <= nodes
-    assert sum(grant.rows for _, grant in granted) <= PREFILL_ROWS + MOST_RUNNING
-    assert all(grant.rows <= (not demand.paused) * (demand.length - demand.cached) for demand, grant in granted)
-    ready = [(demand, grant) for demand, grant in zip(queue, grants, strict=True) if not demand.paused]
+    token_budgets = schedule(queue, pages, 32, nodes)
+    granted = [
+        (demand, token_budget) for demand, token_budget in zip(queue, token_budgets, strict=True) if token_budget
+    ]
+    assert sum(-(-(demand.length + token_budget.nodes) // 32) for demand, token_budget in granted) <= pages
+    assert sum(token_budget.nodes for _, token_budget in granted) <= nodes
+    assert sum(token_budget.rows for _, token_budget in granted) <= PREFILL_ROWS + MOST_RUNNING
+    assert all(
+        token_budget.rows <= (not demand.paused) * (demand.length - demand.cached) for demand, token_budget in granted
+    )
+    ready = [
+        (demand, token_budget) for demand, token_budget in zip(queue, token_budgets, strict=True) if not demand.paused
+    ]
     tenants = {demand.tenant for demand, _ in ready}
-    assert not ready or any(grant and grant.rows for _, grant in ready)
+    assert not ready or any(token_budget and token_budget.rows for _, token_budget in ready)
     if ready and (len(tenants) == 1 or -(-ready[0][0].length // 32) <= pages // len(tenants)):
         assert ready[0][1].rows > 0
 
 
 def test_tenants_share_the_rows_for_prompts():
     demands = [Demand(1000, 0, False, (), tenant) for tenant in "aab"] + [Demand(8, 0, False, (), "c")]
-    assert [grant and grant.rows for grant in schedule(demands, 200, 32, 0)] == [80, None, 80, 8]
+    assert [token_budget and token_budget.rows for token_budget in schedule(demands, 200, 32, 0)] == [80, None, 80, 8]
 
 
 def test_a_long_prompt_does_not_stall_a_running_request():
-    grants = schedule([Demand(1000, 0, False), Demand(50, 49, False)], 100, 32, 0)
-    assert [grant.rows for grant in grants] == [SHARED_PREFILL_ROWS, 1]
+    token_budgets = schedule([Demand(1000, 0, False), Demand(50, 49, False)], 100, 32, 0)
+    assert [token_budget.rows for token_budget in token_budgets] == [SHARED_PREFILL_ROWS, 1]
     assert schedule([Demand(1000, 0, False)], 100, 32, 0)[0].rows == PREFILL_ROWS
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Backend, Rows
 from forerun.engine.decoder import Decoder
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request
+from forerun.engine.store import ModelStore
 from forerun.errors import EngineError
 from forerun.models.reader import Prompt
 from forerun.sampling.options import Sampling
@@ -30,7 +30,7 @@ def reread(
         request.tokens.append(token)
 
 
-def rounding_of(models: LoadedModels) -> float:
+def rounding_of(models: ModelStore) -> float:
     """How far a logit may move with the shape of its pass."""
     return 0 if models.loader.name == "native" else 0.01 if models.packed == "f32" else 0.3
 
@@ -41,7 +41,7 @@ def nudged(logits: Floats, token: int, by: float) -> Floats:
     return logits
 
 
-def draft_with_the_same_tokens(models: LoadedModels) -> Backend | None:
+def draft_with_the_same_tokens(models: ModelStore) -> Backend | None:
     draft = next(iter(models.drafts.values()), None)
     return draft if draft and models.draft_model.shares_ids_with(models.model) else None
 

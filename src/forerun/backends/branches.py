@@ -38,7 +38,7 @@ class Branches:
         self.nodes.update(new)
 
 
-def read_on(backend: Backend, cache: Cache, text: Sequence[int], leaving: int = 0) -> bool:
+def prefill(backend: Backend, cache: Cache, text: Sequence[int], leaving: int = 0) -> bool:
     """Commits more of the text, until at most `leaving` tokens are left. Returns whether there was room."""
     while len(text) - len(cache.tokens) > leaving:
         chunk = text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]

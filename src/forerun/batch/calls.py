@@ -13,9 +13,9 @@ from forerun.api.completions import CompletionCall
 from forerun.batch.fields import column_advice, given_options, request_options
 from forerun.batch.job import Setup, is_completion
 from forerun.engine.decoder import make_decoders
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request
 from forerun.engine.settings import decoder_settings, digest
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.prompts.columns import listed
 from forerun.prompts.rows import ID_FIELDS, Row, as_conversation, has_system_message, is_blank, with_system_message
@@ -110,7 +110,7 @@ def open_asker(
     raw: bool,
     first_turn_only: bool,
 ) -> Asker:
-    models = LoadedModels(**options)
+    models = ModelStore(**options)
     defaults = from_generation_config(models.model.generation_config, chosen)
     (decoder,) = make_decoders(models, [recipe])
     decoder.request([0], defaults)  # a mistake in the options is not every row's

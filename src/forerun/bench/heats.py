@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.engine.decoder import Decoder, make_decoders, warm_up
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import plain_form
 from forerun.recipes.recipe import Recipe
 
@@ -11,7 +11,7 @@ from forerun.recipes.recipe import Recipe
 _MOST_RIVALS = 9
 
 
-def make_heats(models: LoadedModels, recipes: Sequence[Recipe]) -> list[list[Decoder]]:
+def make_heats(models: ModelStore, recipes: Sequence[Recipe]) -> list[list[Decoder]]:
     """Each starts with plain decoding of its recipes' target."""
     heats: list[list[Recipe]] = []
     for recipe in recipes:

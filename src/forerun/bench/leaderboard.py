@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from forerun.bench.heats import make_heats
 from forerun.bench.prompts import Question
 from forerun.bench.race import ALL_TASKS, Score, run_race, score
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.recipes.build import build
 from forerun.recipes.named.method import Method
@@ -26,7 +26,7 @@ class Standing:
 
 
 def run_leaderboard(
-    models: LoadedModels,
+    models: ModelStore,
     recipes: Sequence[Recipe],
     questions: Sequence[Question],
     sampling: Sampling,
@@ -51,7 +51,7 @@ def run_leaderboard(
     return standings, [f"Not run: {reason}." for reason in reasons.values() if reason]
 
 
-def _why_not(recipe: Recipe, models: LoadedModels) -> str:
+def _why_not(recipe: Recipe, models: ModelStore) -> str:
     if needs := _FROM_A_SERVER.intersection(Method(recipe, "", "", "").needs):
         return f"recipe {recipe.name}: it needs {min(needs)}, which only a server's request has"
     try:

@@ -12,7 +12,7 @@ from forerun import _core
 from forerun.backends.base import PREFILL_ROWS
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.timing import median_seconds, run_chain
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.models.tensors import FLOAT_BYTES
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -39,7 +39,7 @@ class PassReport:
     prefill_tokens_per_second: float
 
 
-def measure_passes(models: LoadedModels) -> PassReport | None:
+def measure_passes(models: ModelStore) -> PassReport | None:
     """Medians over rounds in which the passes and the probes take turns. The probes are the native back end's."""
     if not isinstance(target := models.target, NativeBackend):
         return None

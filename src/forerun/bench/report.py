@@ -10,7 +10,7 @@ from forerun.bench.load import LoadPoint
 from forerun.bench.passes import PassReport
 from forerun.bench.quality import Quality
 from forerun.bench.race import Lap, score
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.machine import processor_name
 from forerun.sampling.options import Sampling
 
@@ -55,7 +55,7 @@ class Report:
         return {"version": JSON_VERSION, **asdict(self), "scores": [asdict(row) for row in score(self.laps)]}
 
 
-def describe_setup(models: LoadedModels, sampling: Sampling) -> Setup:
+def describe_setup(models: ModelStore, sampling: Sampling) -> Setup:
     return Setup(
         model=models.model.name,
         weights=models.packed,

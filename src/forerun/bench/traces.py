@@ -7,7 +7,7 @@ from pathlib import Path
 from forerun.bench.prompts import Question
 from forerun.bench.race import Lap, make_requests, run_race
 from forerun.engine.decoder import Decoder, make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.recipes.recipe import Recipe
 from forerun.replay.cost_table import CostTable
@@ -25,7 +25,7 @@ _BATCH = 12
 
 
 def record(
-    models: LoadedModels,
+    models: ModelStore,
     questions: Sequence[Question],
     sampling: Sampling,
     costs: CostTable,

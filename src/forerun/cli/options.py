@@ -19,7 +19,7 @@ from forerun.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from forerun.engine.decoder import Decoder
-    from forerun.engine.loaded import LoadedModels
+    from forerun.engine.store import ModelStore
     from forerun.sampling.options import Sampling
 
 
@@ -74,10 +74,10 @@ class ModelOptions:
         """Such a process must not read the input, write the output or take the port."""
         return self.backend == "tensor-parallel" and os.environ.get("RANK", "0") != "0"
 
-    def open(self) -> "LoadedModels":
-        from forerun.engine.loaded import LoadedModels
+    def open(self) -> "ModelStore":
+        from forerun.engine.store import ModelStore
 
-        return LoadedModels(**dataclasses.asdict(self))
+        return ModelStore(**dataclasses.asdict(self))
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def check_raw(raw: bool, system: str | None) -> None:
 
 @contextmanager
 def prepared(
-    models: "LoadedModels", speculate: str, chosen: dict[str, Any], learned: Path | None
+    models: "ModelStore", speculate: str, chosen: dict[str, Any], learned: Path | None
 ) -> Iterator[tuple["Decoder", "Sampling"]]:
     from forerun.engine.decoder import make_decoders
     from forerun.engine.learned import Learned

@@ -83,11 +83,11 @@ def _open_host(
 ) -> "Host":
     from forerun.api.call import Service
     from forerun.engine.decoder import make_decoders, warm_up
-    from forerun.engine.loaded import LoadedModels
+    from forerun.engine.store import ModelStore
     from forerun.sampling.defaults import for_server
     from forerun.server.local import LocalHost
 
-    models = LoadedModels(**options)
+    models = ModelStore(**options)
     defaults = for_server(models.model.generation_config, {})
     if learn:
         from forerun.training.online import Learner

@@ -14,7 +14,7 @@ import transformers
 from forerun.backends.torch.own_cache import CACHE_NAMES
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.models.inputs import Attachment, Reading
 from forerun.models.model import Live
@@ -45,7 +45,7 @@ class _Kept:
         if self.decoder is None or setup != self.setup:
             drafting = Live(draft) if isinstance(draft, torch.nn.Module) else draft
             # A strong reference from here would keep the caller's model alive for good.
-            models = LoadedModels(Live(weakref.proxy(model)), draft=drafting, threads=torch.get_num_threads())
+            models = ModelStore(Live(weakref.proxy(model)), draft=drafting, threads=torch.get_num_threads())
             (self.decoder,), self.setup = make_decoders(models, [NAMED["auto"]]), setup
             if models.drafts and abs(models.draft_model.vocab_size / models.model.vocab_size - 1) > _PADDING_SHARE:
                 log.warning("The draft model has another vocabulary, which only forerun.Engine can bridge")

@@ -8,11 +8,11 @@ from functools import partial
 from forerun.backends.composed.backend import ComposedTarget
 from forerun.drafting.base import Drafter, NoDraft
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.loop import Loop
 from forerun.engine.request import Request
 from forerun.engine.results import Chunk, Output
 from forerun.engine.step_lock import StepLock
+from forerun.engine.store import ModelStore
 from forerun.engine.stream import Stream
 from forerun.errors import ForerunError
 from forerun.models.inputs import Reading
@@ -28,7 +28,7 @@ log = logging.getLogger("forerun")
 class Decoder:
     def __init__(
         self,
-        models: LoadedModels,
+        models: ModelStore,
         name: str,
         drafter: Drafter,
         verifier: Verifier,
@@ -46,9 +46,9 @@ class Decoder:
             self.context = min(self.context, target.context)
         self.loop = Loop(target, drafter, verifier, models.clock, models.total_nodes, models.table_bytes)
         if models.loader.accelerator:
-            from forerun.engine.resident.steps import resident_steps
+            from forerun.engine.cuda_graph.steps import cuda_graph_step
 
-            self.loop.resident = resident_steps(target, drafter, verifier, models.clock)
+            self.loop.device_step = cuda_graph_step(target, drafter, verifier, models.clock)
         self._reader = Reader(models.model)
         self._stepping = StepLock(partial(_cancel_blocking_calls, self.loop))
         self._closed = False
@@ -129,7 +129,7 @@ class Decoder:
                 self._stepping.wait(ready)
 
     def _end_requests(self) -> None:
-        for request in self.loop.roster.queue.requests():
+        for request in self.loop.run_queue.queue.requests():
             if not request.finished:
                 request.error = closed_error()
         self.loop.settle()
@@ -141,11 +141,11 @@ def closed_error() -> ForerunError:
 
 def _cancel_blocking_calls(loop: Loop) -> None:
     """In a forked child, the threads that were waiting for them are gone. A stream can be read on there."""
-    for request in loop.roster.queue.requests():
+    for request in loop.run_queue.queue.requests():
         request.cancelled |= not request.streamed
 
 
-def make_decoders(models: LoadedModels, recipes: Sequence[Recipe]) -> list[Decoder]:
+def make_decoders(models: ModelStore, recipes: Sequence[Recipe]) -> list[Decoder]:
     """Every drafter is built first: mistakes show before the target loads, and its cache gets the memory left."""
     built = [build(recipe, models) for recipe in recipes]
     if len(built) == 1 and built[0].verifier.guarantee == "lossy":  # a comparison flags each of its rows

@@ -6,8 +6,8 @@ from typing import Self
 
 from forerun.engine.decoder import Decoder, closed_error, make_decoders
 from forerun.engine.learned import Learned
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.results import Chunk, Output
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.models import DEFAULT_MODEL
 from forerun.models.model import ModelName
@@ -47,7 +47,7 @@ class Engine:
         learned: str | os.PathLike[str] | None = None,
     ) -> None:
         recipe = find_recipe(speculate)
-        models = LoadedModels(
+        models = ModelStore(
             model,
             draft=draft,
             weights=weights,

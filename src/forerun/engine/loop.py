@@ -8,14 +8,14 @@ from forerun.backends.base import Backend, Layered, Rows
 from forerun.drafting.base import Drafter, Outcome, Step
 from forerun.drafting.tables import TableSource
 from forerun.engine.request import Request
-from forerun.engine.roster import Roster
-from forerun.engine.scheduler import Grant
+from forerun.engine.run_queue import RunQueue
+from forerun.engine.scheduler import TokenBudget
 from forerun.errors import ForerunError
 from forerun.tree import DraftTree, Floats
 from forerun.verifying.base import Probe, Verifier
 
 
-class Resident(Protocol):
+class DeviceStep(Protocol):
     """Drafts, runs the target and verifies in one go, without coming back from a GPU."""
 
     def run(self, requests: Sequence[Request]) -> bool:
@@ -39,7 +39,7 @@ class Loop:
         self.backend = backend
         self.drafter = drafter
         self.verifier = verifier
-        self.resident: Resident | None = None
+        self.device_step: DeviceStep | None = None
         self._clock = clock
         if backend.shapes == "chains":
             drafter.keep_to_chains()
@@ -56,26 +56,28 @@ class Loop:
         self._heard_of: set[Request] = set()  # by the drafter, since they last got pages
         # Not a method of the loop: a cycle would keep the models in memory until the collector ran.
         let_go = partial(_let_go, drafter, self._heard_of)
-        self.roster = Roster(backend, total_nodes, bool(self._prompt_readers), let_go)
+        self.run_queue = RunQueue(backend, total_nodes, bool(self._prompt_readers), let_go)
 
     def add(self, *requests: Request) -> None:
         """One call's requests, which share its turns. Safe to call from another thread during a step."""
         for request in requests:
             request.arrived = self._clock()
-        self.roster.queue.add(requests)
+        self.run_queue.queue.add(requests)
 
     def step(self, only: Request | None = None) -> None:
         """`only` keeps the others out of the pass, which finds the request that made a step fail."""
         self.settle()
-        batch = [(request, grant) for request, grant in self.roster.next_batch() if only in (None, request)]
-        total_rows, start = sum(grant.rows for _, grant in batch), self._clock()
-        drafting = [request for request, grant in batch if request.begin_pass(grant, start)]
+        batch = [
+            (request, token_budget) for request, token_budget in self.run_queue.next_batch() if only in (None, request)
+        ]
+        total_rows, start = sum(token_budget.rows for _, token_budget in batch), self._clock()
+        drafting = [request for request, token_budget in batch if request.begin_pass(token_budget, start)]
         self._heard_of.update(request for request, _ in batch if request.speculates)
         if (
-            self.resident
+            self.device_step
             and batch
             and all(request.is_decoding for request, _ in batch)
-            and self.resident.run([request for request, _ in batch])
+            and self.device_step.run([request for request, _ in batch])
         ):
             self.settle()
             return
@@ -93,11 +95,11 @@ class Loop:
         pass_seconds = self._clock() - drafted
 
         outcomes = []
-        for (request, grant), tree, probe, rows, (logits, states) in zip(
+        for (request, token_budget), tree, probe, rows, (logits, states) in zip(
             batch, trees, probes, work, results, strict=True
         ):
             cached, length = len(rows.cache.tokens), len(request.tokens)
-            nodes = len(tree) + len(probe.tokens) if cached + grant.rows == length else 0
+            nodes = len(tree) + len(probe.tokens) if cached + token_budget.rows == length else 0
             if (root := len(rows.tokens) - nodes) > 0:
                 self._read_prompt(request, cached, logits[: len(logits) - nodes])
             if nodes:
@@ -113,18 +115,18 @@ class Loop:
         self.settle()
 
     def explain(self) -> list[str]:
-        return [*self.drafter.explain(), *(self.resident.explain() if self.resident else ())]
+        return [*self.drafter.explain(), *(self.device_step.explain() if self.device_step else ())]
 
     def settle(self) -> None:
         """Commits what was accepted, and frees the requests that have ended."""
         slots = self.backend.page_slots
-        for request in self.roster.admitted:
+        for request in self.run_queue.admitted:
             # An abandoned step may have taken pages and left nothing pending.
             if (cache := request.cache) and (
                 cache.pending_tokens or (len(cache.pages) - 1) * slots >= len(cache.tokens)
             ):
                 self.backend.commit(cache, request.tokens[len(cache.tokens) : request.reusable])
-        self.roster.drop_finished()
+        self.run_queue.drop_finished()
         for tables in self._tables:
             tables.trim()
 
@@ -146,15 +148,15 @@ class Loop:
         rows = len(tree) - 1 + len(probe.tokens)
         return probe if rows <= min(request.node_limit, self.backend.context - len(request.tokens)) else Probe()
 
-    def _rows(self, request: Request, grant: Grant, tree: DraftTree, probe: Probe) -> Rows:
+    def _rows(self, request: Request, token_budget: TokenBudget, tree: DraftTree, probe: Probe) -> Rows:
         """The request's uncached tokens as a chain, with the draft hanging from the last."""
         assert request.cache
         cached = len(request.cache.tokens)
-        tokens, parents = request.tokens[cached : cached + grant.rows], list(range(-1, grant.rows - 1))
+        tokens, parents = request.tokens[cached : cached + token_budget.rows], list(range(-1, token_budget.rows - 1))
         outputs = 0
-        if cached + grant.rows == len(request.tokens):
+        if cached + token_budget.rows == len(request.tokens):
             tokens += [*tree.tokens[1:], *probe.tokens]
-            parents += [grant.rows - 1 + parent for parent in (*tree.parents[1:], *probe.parents)]
+            parents += [token_budget.rows - 1 + parent for parent in (*tree.parents[1:], *probe.parents)]
             outputs = len(tree) + len(probe.tokens)
         every_row = self._prompt_readers or request.reusable < len(request.tokens) - 1
         open_ended = tree.open_ended and not probe.tokens

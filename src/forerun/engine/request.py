@@ -7,7 +7,7 @@ from dataclasses import replace
 from forerun.backends.base import Cache
 from forerun.engine.extras import Extras
 from forerun.engine.results import Chunk, FinishReason, Output, Stats
-from forerun.engine.scheduler import Grant
+from forerun.engine.scheduler import TokenBudget
 from forerun.engine.stops import choose_stops
 from forerun.engine.text_stream import TextStream
 from forerun.errors import EngineError, ForerunError
@@ -110,7 +110,7 @@ class Request:
         unscored = self._scores_prompt and len(self.prompt_logprobs) < self.prompt_length - 1
         return len(self.prompt_logprobs) if unscored else len(self.tokens) - 1
 
-    def begin_pass(self, grant: Grant, now: float) -> bool:
+    def begin_pass(self, token_budget: TokenBudget, now: float) -> bool:
         """Sets the limits of this step's draft, and returns whether there is room for one."""
         assert self.cache
         cached, length = len(self.cache.tokens), len(self.tokens)
@@ -119,8 +119,10 @@ class Request:
         # Each node of a draft needs a mask, and costly ones would hold up the other requests.
         has_costly_masks = self.sampler.constraint is not None and self.sampler.constraint.is_costly
         # The first token never waits for a drafter.
-        decoding = self.speculates and not has_costly_masks and self.generated > 0 and cached + grant.rows == length
-        self.depth_limit, self.node_limit = self.longest - length - 1 if decoding else 0, grant.nodes
+        decoding = (
+            self.speculates and not has_costly_masks and self.generated > 0 and cached + token_budget.rows == length
+        )
+        self.depth_limit, self.node_limit = self.longest - length - 1 if decoding else 0, token_budget.nodes
         return self.depth_limit > 0 and self.node_limit > 0
 
     def score_prompt(self, position: int, logits: Floats) -> None:

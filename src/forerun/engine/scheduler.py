@@ -27,12 +27,14 @@ class Demand(NamedTuple):
         return self.length - self.cached
 
 
-class Grant(NamedTuple):
+class TokenBudget(NamedTuple):
     rows: int  # of its own tokens to compute now
     nodes: int  # of draft that there is memory for
 
 
-def schedule(demands: Sequence[Demand], total_pages: int, page_slots: int, total_nodes: int) -> list[Grant | None]:
+def schedule(
+    demands: Sequence[Demand], total_pages: int, page_slots: int, total_nodes: int
+) -> list[TokenBudget | None]:
     """Earlier requests come first, as far as that is fair. One that gets None must give up its pages, and wait."""
     housed: list[int] = []
     free_pages = total_pages
@@ -47,15 +49,15 @@ def schedule(demands: Sequence[Demand], total_pages: int, page_slots: int, total
 
     running = {index: demands[index] for index in housed if not demands[index].paused}
     rows = _share_rows(dict(list(running.items())[:MOST_RUNNING]))
-    grants: list[Grant | None] = [None] * len(demands)
+    token_budgets: list[TokenBudget | None] = [None] * len(demands)
     for index in housed:
         if index in rows:
             # Drafts get only what is left, so they never push a request out.
             slots = -demands[index].length % page_slots + free_pages // len(rows) * page_slots
-            grants[index] = Grant(rows[index], min(MOST_NODES, slots, total_nodes // len(rows)))
+            token_budgets[index] = TokenBudget(rows[index], min(MOST_NODES, slots, total_nodes // len(rows)))
         elif demands[index].cached:
-            grants[index] = Grant(0, 0)
-    return grants
+            token_budgets[index] = TokenBudget(0, 0)
+    return token_budgets
 
 
 def _further_pages(demand: Demand, counted: set[int], page_slots: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.engine.decoder import Decoder
 from forerun.engine.given import Given
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.models.identity import files_identity, model_identity
 from forerun.models.model import Model
 from forerun.models.repository import Repository
@@ -33,7 +33,7 @@ def digest(value: object) -> str:
     return _DIGEST_MARK + hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_DIGITS]
 
 
-def model_settings(models: LoadedModels) -> Settings:
+def model_settings(models: ModelStore) -> Settings:
     """The model counts by its content, and `auto` by what it chose."""
     return {
         "model": digest(model_identity(models.model)),

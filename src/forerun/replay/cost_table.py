@@ -13,7 +13,7 @@ import numpy as np
 from forerun.backends.base import PREFILL_ROWS, Backend, Cache
 from forerun.backends.native.weights import FORMATS
 from forerun.backends.timing import median_seconds, run_chain
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, check_choice, check_integer, check_number, check_version
 from forerun.files import atomic_writer, read_json_object
 from forerun.planning.costs import LEAST_SECONDS, MOST_SECONDS
@@ -99,7 +99,7 @@ def _row_count(text: str) -> int:
     return check_integer("a row count", count, 1, _MOST_ROWS)
 
 
-def measure_cost_table(models: LoadedModels) -> CostTable:
+def measure_cost_table(models: ModelStore) -> CostTable:
     return CostTable(
         _measure(models.target, models.context, 5),
         {weights: _measure(draft, models.context, 15) for weights, draft in models.drafts.items()},

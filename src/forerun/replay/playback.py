@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun import _core
 from forerun.backends.base import Backend, Cache, CostHint, Rows
 from forerun.backends.pages import PagedCaches
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, UnavailableError
 from forerun.machine import free_memory
 from forerun.replay.cost_table import Costs, CostTable
@@ -101,7 +101,7 @@ class PricedDraft:
             return self._backend.forward(work, wanted)
 
 
-class ReplayedModels(LoadedModels):
+class ReplayedModels(ModelStore):
     """Needs the target's config and tokenizer, but not its weights."""
 
     def __init__(self, trace: Trace, table: CostTable, host_time: bool = True, **options: Any) -> None:

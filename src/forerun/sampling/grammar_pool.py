@@ -207,7 +207,7 @@ class GrammarPool:
         with theirs:
             self._worker = subprocess.Popen(
                 [sys.executable, "-P", "-m", grammar_worker.__name__],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # a crash's message may quote users' text
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},

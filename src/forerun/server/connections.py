@@ -53,7 +53,7 @@ class GuardedProtocol(H11Protocol):
         self._last_active = self.loop.time()
         # uvicorn's own close waits for the last bytes to be read, which may be never.
         self._request_deadline.set(KEEP_ALIVE_SECONDS + 1)
-        super().on_response_complete()  # type: ignore[no-untyped-call]
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         self._reading_deadline.set(limits.SILENCE_SECONDS)

@@ -73,9 +73,9 @@ class Metrics:
 
     def survey(self, loop: Loop, unfinished: int) -> None:
         """Between steps, on the thread that takes them."""
-        backend, roster = loop.backend, loop.roster
-        held = [len(request.cache.pages) for request in roster.admitted if request.cache]
-        state = held, unfinished, roster.preemptions
+        backend, run_queue = loop.backend, loop.run_queue
+        held = [len(request.cache.pages) for request in run_queue.admitted if request.cache]
+        state = held, unfinished, run_queue.preemptions
         if unfinished and state == self._surveyed:
             return
         self._surveyed, free, cached = state, backend.free_pages, backend.cached_pages
@@ -84,8 +84,8 @@ class Metrics:
         self._used.set(backend.total_pages - free)
         self._cached.set(cached)
         self._free.set(free - cached)
-        self._preemptions.inc(roster.preemptions - self._preemptions_counted)
-        self._preemptions_counted = roster.preemptions
+        self._preemptions.inc(run_queue.preemptions - self._preemptions_counted)
+        self._preemptions_counted = run_queue.preemptions
 
 
 def merged(by_replica: Mapping[str, bytes]) -> bytes:

@@ -104,7 +104,7 @@ class Worker:
                 log.exception("Learning failed, so the drafter stays as it is")
 
     def _step_apart(self) -> None:
-        for request in list(self._loop.roster.admitted):
+        for request in list(self._loop.run_queue.admitted):
             try:
                 self._loop.step(only=request)
             except Exception as error:
@@ -113,14 +113,14 @@ class Worker:
                     self._loop.settle()
 
     def _report(self) -> None:
-        admitted = self._loop.roster.admitted
+        admitted = self._loop.run_queue.admitted
         with self._changed:
             awake = {job for r in admitted if r.unread and (job := self._jobs.get(r)) and job.streamed}
             ended = [request for request in self._jobs if request.finished and not request.cache]
             awake.update(self._jobs.pop(request) for request in ended)
             unfinished = len(self._jobs)
         for request in ended:
-            self._loop.roster.withdraw(request)
+            self._loop.run_queue.withdraw(request)
             self._metrics.count(request)
         self._metrics.survey(self._loop, unfinished)
         if awake:

@@ -12,9 +12,9 @@ from forerun.bench.prompts import Question, load_questions
 from forerun.drafting.base import Drafter, DraftRequest
 from forerun.engine.decoder import Decoder
 from forerun.engine.extras import Extras
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MOST_RUNNING
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, TooLongError
 from forerun.models.tensors import FLOAT_BYTES
 from forerun.sampling.options import Sampling
@@ -66,10 +66,10 @@ class Answerer(NamedTuple):
 
     prompts: Prompts
     sampling: Callable[[int], Sampling]  # by the answer's number
-    parts: Callable[[LoadedModels, Keep], tuple[Drafter, Verifier]]
+    parts: Callable[[ModelStore, Keep], tuple[Drafter, Verifier]]
     draft: Path | None = None  # in place of the engine's
 
-    def decoder(self, models: LoadedModels, keep: Callable[[Answer], None]) -> Decoder:
+    def decoder(self, models: ModelStore, keep: Callable[[Answer], None]) -> Decoder:
         def kept(request: DraftRequest, item: Example | Verdicts) -> None:
             keep(Answer(int(request.owner), len(request.tokens) - request.prompt_length, item))
 
@@ -115,12 +115,12 @@ class Deadline:
         return self._is_late() and (self.answers + begun > 1 or self._tried > _LEAST_TRIED)
 
 
-def open_models(options: dict[str, Any]) -> LoadedModels:
+def open_models(options: dict[str, Any]) -> ModelStore:
     """In 8 bits if it may: twice the tokens, with nearly the same states and laws."""
-    models = LoadedModels(**options)
+    models = ModelStore(**options)
     is_float = isinstance(models.loader, NativeLoader) and models.packed in FLOAT_BYTES
     coarser: dict[str, Any] = options | {"weights": "q8"}
-    return LoadedModels(**coarser) if is_float and options["weights"] == "auto" else models
+    return ModelStore(**coarser) if is_float and options["weights"] == "auto" else models
 
 
 def sampled(plan: Plan, number: int) -> Sampling:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.backends.base import PREFILL_ROWS, Layered, Rows
-from forerun.backends.branches import read_on
+from forerun.backends.branches import prefill
 from forerun.backends.prefixes import common_prefix
 from forerun.bench.arithmetic import Sum, arithmetic_questions, draw_problem
 from forerun.bench.prompts import Question
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, TooLongError
 from forerun.prompts.reader import read_rows
 from forerun.training.examples import Verdicts
@@ -76,12 +76,12 @@ def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[l
     return learned, held_out
 
 
-def _states(models: LoadedModels, before: list[int], tokens: list[int]) -> Floats:
+def _states(models: ModelStore, before: list[int], tokens: list[int]) -> Floats:
     target, parts = models.target, []
     assert isinstance(target, Layered)
     cache = target.open(before)
     try:
-        if not (read_on(target, cache, before) and target.has_room(cache, len(tokens))):
+        if not (prefill(target, cache, before) and target.has_room(cache, len(tokens))):
             raise ForerunError("there is no room for a pair of answers: raise memory")
         for start in range(0, len(tokens), PREFILL_ROWS):
             chunk = tokens[start : start + PREFILL_ROWS]

@@ -16,7 +16,7 @@ from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.trained.personal import Personal
 from forerun.drafting.trained.source import Trained
 from forerun.engine.decoder import make_decoders
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.models.drafters.record import Record, Target
 from forerun.recipes.build import build_source
@@ -55,12 +55,12 @@ class _Pupil:
 class Learner:
     """All of it runs on the loop's own thread, and `study` only while there is no request."""
 
-    def __init__(self, models: LoadedModels, recipe: Recipe, across_owners: bool = False) -> None:
+    def __init__(self, models: ModelStore, recipe: Recipe, across_owners: bool = False) -> None:
         self._across_owners, self._first = across_owners, models
         self._pupils: dict[str, _Pupil] = {}
         self._order: deque[tuple[str, deque[Example]]] = deque()  # where each example is, the oldest first
         self._bytes = 0
-        self._weights: OrderedDict[str, tuple[LoadedModels, tempfile.TemporaryDirectory[str]]] = OrderedDict()
+        self._weights: OrderedDict[str, tuple[ModelStore, tempfile.TemporaryDirectory[str]]] = OrderedDict()
         self._round: Iterator[None] | None = None
         if models.loader.name == TENSOR_PARALLEL:
             raise ForerunError("a split model cannot learn while serving: leave out --learn")
@@ -98,7 +98,7 @@ class Learner:
             pass
         return True
 
-    def models_of(self, owner: str) -> LoadedModels:
+    def models_of(self, owner: str) -> ModelStore:
         """With the weights that serve this owner now as the draft."""
         return self._weights[owner][0] if owner in self._weights else self._first
 
@@ -144,7 +144,7 @@ class Learner:
             verdict,
         )
 
-    def _student(self, models: LoadedModels, examples: Sequence[Example]) -> Student:
+    def _student(self, models: ModelStore, examples: Sequence[Example]) -> Student:
         like = frozen_like(self._accelerator)
         if (trained := models.given.trained) is None:
             return standalone.ModelStudent(models.draft_model, models.model, like.device)

@@ -13,7 +13,7 @@ from forerun.bench.quality import Examiner
 from forerun.bench.race import ALL_TASKS, Lap, run_race, score
 from forerun.bench.report import Report, describe_setup
 from forerun.bench.tables import QUALITY_COLUMNS, SCORE_COLUMNS, quality_cells, score_cells
-from forerun.engine.loaded import LoadedModels
+from forerun.engine.store import ModelStore
 from forerun.errors import EngineError, ForerunError
 from forerun.files import atomic_writer
 from forerun.recipes.recipe import Recipe
@@ -41,7 +41,7 @@ class Summary:
 
 
 def race(
-    models: LoadedModels,
+    models: ModelStore,
     recipes: Sequence[Recipe],
     questions: Sequence[Question],
     max_tokens: int,

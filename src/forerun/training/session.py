@@ -16,8 +16,8 @@ import torch
 
 from forerun.backends.choice import TENSOR_PARALLEL
 from forerun.cluster.shares import Cluster
-from forerun.engine.loaded import LoadedModels
 from forerun.engine.settings import digest, draft_digest, model_settings
+from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.machine import default_threads, format_size
 from forerun.models.drafters.record import Record, Target
@@ -98,13 +98,13 @@ class Session:
     def record(self, **fields: Any) -> Record:
         return Record(self.plan.architecture, Target.of(self.target), **fields)
 
-    def models_to_measure(self) -> LoadedModels:
+    def models_to_measure(self) -> ModelStore:
         """As the user will load them, with the result as the draft."""
         del self.models
         self.accelerator.free_memory()
         gc.collect()
         torch.cuda.empty_cache()
-        return LoadedModels(**{**self._options, "draft": self.plan.out})
+        return ModelStore(**{**self._options, "draft": self.plan.out})
 
     def collect(
         self, kind: type[Example] | type[Verdicts], stem: str, answerer: Answerer, until: float, answers: int | None

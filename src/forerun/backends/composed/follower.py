@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Backend
-from forerun.backends.branches import Branches, read_on
+from forerun.backends.branches import Branches, prefill
 
 
 class Follower:
@@ -26,7 +26,7 @@ class Follower:
         backend.commit(cache, text[len(cache.tokens) : None if logits is not None else -1])
         if logits is not None and len(cache.tokens) == len(text):
             self.branches = Branches(cache, len(text), {(): -1}, {(): logits})
-        elif read_on(backend, cache, text[:-1], PREFILL_ROWS):
+        elif prefill(backend, cache, text[:-1], PREFILL_ROWS):
             self.branches = Branches(cache, len(text))
         else:
             return None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from forerun import _core
 from forerun.backends.base import Cache, CostHint, Rows
-from forerun.backends.branches import read_on
+from forerun.backends.branches import prefill
 from forerun.backends.native import decoder
 from forerun.backends.native.backend import NativeBackend, Segment, on_main_thread, segment_of, split_states
 from forerun.backends.native.loader import NativeLoader
@@ -101,7 +101,7 @@ class Views:
         """A cache of `text` with room for `rows`, if there is any. It shares the pages of others that hold the text."""
         cache = self.backend.open(text, owner)
         try:
-            yield cache if read_on(self.backend, cache, text) and self.backend.has_room(cache, rows) else None
+            yield cache if prefill(self.backend, cache, text) and self.backend.has_room(cache, rows) else None
         finally:
             self.backend.close(cache)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.backends.base import PREFILL_ROWS, Cache, Layered, Rows
-from forerun.backends.branches import Branches, read_on
+from forerun.backends.branches import Branches, prefill
 from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
@@ -116,7 +116,7 @@ class DraftModel(Source):
         cache = progress.cache
         backend.commit(cache, self.known(tokens[len(cache.tokens) : -1]))
         if len(tokens) - len(cache.tokens) > PREFILL_ROWS:
-            read_on(backend, cache, self.known(tokens), PREFILL_ROWS)
+            prefill(backend, cache, self.known(tokens), PREFILL_ROWS)
         self._progress[request] = Branches(cache, len(tokens))
         return self._progress[request]
 

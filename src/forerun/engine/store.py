@@ -36,7 +36,7 @@ class _Beside(NamedTuple):
     cost_hint: CostHint
 
 
-class LoadedModels:
+class ModelStore:
     """Weights load on first use, after every option and recipe has been checked."""
 
     def __init__(
@@ -69,7 +69,7 @@ class LoadedModels:
         self.drafts: dict[str, Backend] = {}
         self._trained: dict[str, tuple[TrainedBackend, CostHint]] = {}
         self._beside: list[_Beside] = []
-        self._first: LoadedModels | None = None
+        self._first: ModelStore | None = None
         self._members: dict[tuple[str, str], Backend] = {}
         self._views: Views | None = None
         self.total_nodes = MOST_DRAFT_NODES

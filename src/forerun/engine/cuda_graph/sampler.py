@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.torch.graphs import Given, padded
+from forerun.engine.cuda_graph.noise import gumbel_noise
 from forerun.engine.request import Request
-from forerun.engine.resident.noise import gumbel_noise
 from forerun.sampling.sampler import Sampler
 
 

@@ -11,16 +11,16 @@ from forerun.backends.torch.fixed import MOST_ROWS, FixedBackend
 from forerun.backends.torch.graphs import bucket, padded
 from forerun.drafting.base import Drafter
 from forerun.drafting.sources.draft_model import DraftModel
+from forerun.engine.cuda_graph.program import Program
+from forerun.engine.cuda_graph.sampler import runs_on_the_device, sampling_arrays
 from forerun.engine.request import Request
-from forerun.engine.resident.program import Program
-from forerun.engine.resident.sampler import runs_on_the_device, sampling_arrays
 from forerun.planning.shapes import Shape, ShapeChooser
 from forerun.tree import DraftTree, Floats
 from forerun.verifying.base import Verifier
 from forerun.verifying.keyed import Keyed
 
 
-class ResidentSteps:
+class CudaGraphStep:
     def __init__(
         self,
         target: FixedBackend,
@@ -112,13 +112,13 @@ class ResidentSteps:
         return [ranks[node] for node in read]
 
 
-def resident_steps(
+def cuda_graph_step(
     target: Backend, drafter: Drafter, verifier: Verifier, clock: Callable[[], float]
-) -> ResidentSteps | None:
+) -> CudaGraphStep | None:
     """If these parts can all run on the device."""
     if not (isinstance(target, FixedBackend) and isinstance(verifier, Keyed) and (plan := drafter.fixed_plan())):
         return None
     source = plan.source if isinstance(plan.source, DraftModel) and not plan.source.samples else None
     if plan.source and not (source and isinstance(source.backend, FixedBackend)):
         return None
-    return ResidentSteps(target, drafter, source, None if plan.paths is None else Shape(plan.paths), clock)
+    return CudaGraphStep(target, drafter, source, None if plan.paths is None else Shape(plan.paths), clock)

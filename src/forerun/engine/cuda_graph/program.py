@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.backends.torch.fixed import FixedBackend
 from forerun.backends.torch.graphs import Given, Results
-from forerun.engine.resident.sampler import DeviceSampler
+from forerun.engine.cuda_graph.sampler import DeviceSampler
 from forerun.planning.shapes import RANKS, Shape
 from forerun.tree import ancestry
 

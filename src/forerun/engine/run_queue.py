@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from forerun.backends.base import PREFILL_ROWS, Backend
 from forerun.engine.fair_queue import FairQueue, Turn
 from forerun.engine.request import Request
-from forerun.engine.scheduler import MOST_RUNNING, Demand, Grant, schedule
+from forerun.engine.scheduler import MOST_RUNNING, Demand, TokenBudget, schedule
 
 # A request waits for an earlier one to read their common prefix, if that saves it this many rows.
 _WORTH_WAITING = 16
@@ -15,7 +15,7 @@ _WORTH_WAITING = 16
 PATIENCE_PASSES = 64
 
 
-class Roster:
+class RunQueue:
     def __init__(
         self, backend: Backend, total_nodes: int, reads_prompts: bool, on_release: Callable[[Request], None]
     ) -> None:
@@ -38,7 +38,7 @@ class Roster:
             self.queue.remove(request)
             self.admitted.remove(request)
 
-    def next_batch(self) -> list[tuple[Request, Grant]]:
+    def next_batch(self) -> list[tuple[Request, TokenBudget]]:
         turns = self.queue.next_turns(MOST_RUNNING)
         calls = {turn.request: turn.call for turn in turns}
         self.admitted += [request for request in calls if request not in self.admitted]
@@ -46,18 +46,18 @@ class Roster:
         resting = [request for request in self.admitted if request not in calls]
         holders = [request for request in (*calls, *resting) if request.cache]
         demands = [self._demand(request, calls.get(request)) for request in holders]
-        grants = schedule(demands, self._backend.total_pages, self._backend.page_slots, self._total_nodes)
+        token_budgets = schedule(demands, self._backend.total_pages, self._backend.page_slots, self._total_nodes)
         batch = []
-        for request, grant in zip(holders, grants, strict=True):
-            if grant is None:
+        for request, token_budget in zip(holders, token_budgets, strict=True):
+            if token_budget is None:
                 if turns and request is turns[0].request:
                     self._passes_yielded[request] = self._passes_yielded.get(request, 0) + 1
                 if request not in opened:
                     self.preemptions += 1
                     request.stats.preemptions += 1
                 self._release(request)
-            elif grant.rows:
-                batch.append((request, grant))
+            elif token_budget.rows:
+                batch.append((request, token_budget))
         return batch
 
     def _demand(self, request: Request, call: int | None) -> Demand:

@@ -1,4 +1,4 @@
-"""The fixed shapes and resident steps that CUDA runs, on the CPU too, against the native back end."""
+"""The fixed shapes and CUDA-graph steps that CUDA runs, on the CPU too, against the native back end."""
 
 import random
 import runpy
@@ -17,7 +17,7 @@ from forerun import Engine, ForerunError, Sampling, _core
 from forerun.backends.base import Cache
 from forerun.backends.torch import graphs, loader
 from forerun.backends.torch.fixed import FixedBackend
-from forerun.engine.resident.noise import gumbel_noise
+from forerun.engine.cuda_graph.noise import gumbel_noise
 from forerun.planning.shapes import ShapeChooser
 
 LONG = {"max_tokens": 40, "min_tokens": 30}
@@ -118,9 +118,9 @@ def test_a_perfect_drafter_is_always_right(tiny, device, speculate, passes):
 
 def test_the_draft_models_cache_stays_right_past_side_branches(target, draft, device):
     sampling = Sampling(seed=1, max_tokens=90, min_tokens=90)
-    resident, hosted = (on(device, target, "sequoia-tree", draft) for _ in range(2))
-    decoder_of(hosted).loop.resident = None
-    own, expected = (engine.generate(TOKENS[:20], sampling).stats for engine in (resident, hosted))
+    graphed, hosted = (on(device, target, "sequoia-tree", draft) for _ in range(2))
+    decoder_of(hosted).loop.device_step = None
+    own, expected = (engine.generate(TOKENS[:20], sampling).stats for engine in (graphed, hosted))
     assert own.accepted_by == expected.accepted_by
 
 
