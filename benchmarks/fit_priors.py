@@ -69,7 +69,7 @@ def fit(sources: tuple[str, ...], cases: list[Case]) -> dict[str, list[float]]:
         chosen[case, [None, *votes].index(said if said in votes else None)] = 1
         for place, own in enumerate(votes.values(), 1):
             for vote in own:
-                features[case, place, sources.index(vote.source)] = 1, vote.log_chance, vote.log_doubt, vote.agreed
+                features[case, place, sources.index(vote.source)] = 1, vote.log_prob, vote.log_complement, vote.agreed
     flat, start = features.reshape(*present.shape, -1), np.tile(neutral_weights(len(sources)), len(sources))
     weights = start.copy()
     for _ in range(60):

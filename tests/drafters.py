@@ -101,4 +101,4 @@ def ask_about_two_levels(account, search, ready, context):
     """Stands in for the planner's choice of what to ask a model, whatever the clock says."""
     picks = [pick for pick in search.picks if ready[pick.sequence] and len(pick.branch) < 2]
     picks = [pick for pick in picks if len(pick.branch) < search.requests[pick.sequence].depth_limit]
-    return [pick for pick in picks if account not in search.spot(pick).asked], 1e9
+    return [pick for pick in picks if account not in search.site(pick).asked], 1e9

@@ -269,7 +269,7 @@ def test_a_text_that_the_quicker_model_does_not_serve_goes_to_the_other():
     quick, slow = Simulated(machine, 0.9, 0.01, name="quick"), Simulated(machine, 0.9, 0.02, name="slow")
     texts = [Text([truth(n) for n in range(length)]) for length in (5, 10)]
     quick.backlog = lambda text: 0 if text is texts[0] else None
-    quick.hope, slow.hope = 0.9, 0.7
+    quick.prior_acceptance, slow.prior_acceptance = 0.9, 0.7
     planner = Planner(machine, [slow, quick])
     machine.run(planner, tokens=100)
     quick.guess, slow.guess = (

@@ -179,9 +179,9 @@ def test_under_auto_the_sibling_stays_beside_a_trained_drafter(deep, trained, mo
 @pytest.mark.parametrize("kind", ["eagle3", "kangaroo"])
 def test_a_view_and_a_trained_drafter_may_take_turns(deep, trained, kind, monkeypatch):
     dice = random.Random(0)
-    monkeypatch.setattr("forerun.planning.model_steps._hoped_token_seconds", lambda *_: dice.random())
+    monkeypatch.setattr("forerun.planning.model_steps._optimistic_token_seconds", lambda *_: dice.random())
     monkeypatch.setattr("forerun.planning.model_steps._worth_asking", ask_about_two_levels)
-    monkeypatch.setattr("forerun.planning.nap.Nap.skips", lambda _: False)
+    monkeypatch.setattr("forerun.planning.backoff.BackOff.skip_step", lambda _: False)
     planner = part("planner", sources=[part("trained"), part("view", coarse_weights=True)])
     engine = Engine(deep, Recipe(drafter=planner), trained(kind))
     outputs = engine.generate_batch(PROMPTS, SAMPLINGS)

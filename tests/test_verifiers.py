@@ -34,7 +34,7 @@ from forerun.drafting.sources.owed import Owed
 from forerun.recipes.catalogue import GROUPS
 from forerun.recipes.named.method import SAMPLED_MODEL, SUFFIX, best_first, branching, chain, part
 from forerun.recipes.registry import VERIFIERS
-from forerun.sampling.dice import Dice
+from forerun.sampling.rng import Rng
 from forerun.tree import DraftTree, Draws
 from forerun.verifying.bound import best_acceptance
 from forerun.verifying.importance import Importance
@@ -117,7 +117,7 @@ def test_coupling_keeps_a_guess_as_often_as_the_two_laws_allow():
         tree, source = DraftTree(0), Jacobi("maximal")
         tree.add(tree.add(0, 1, 1, ""), token, 1, "")
         tree.draws[1] = Draws(old, [token])
-        request = ToyText(toy, (), Dice(0), 9)
+        request = ToyText(toy, (), Rng(0), 9)
         logits = request.logits(tree)
         request.tokens.append(2)
         source.observe(Step([Outcome(request, tree, logits, 1)], 1, 0))

@@ -1,4 +1,4 @@
-"""A verifier's exact output law on a tiny vocabulary, by trying every outcome of the dice."""
+"""A verifier's exact output law on a tiny vocabulary, by trying every outcome of the rng."""
 
 import math
 from collections import defaultdict
@@ -15,8 +15,8 @@ from forerun.drafting.growth.fixed_tree import FixedTree
 from forerun.drafting.sources.owed import Owed
 from forerun.drafting.tracking import Tracker
 from forerun.models.inputs import Attachment
-from forerun.sampling.dice import Dice
 from forerun.sampling.options import Sampling
+from forerun.sampling.rng import Rng
 from forerun.sampling.sampler import Sampler
 from forerun.tree import Branch, DraftTree, Drawn, Floats, Probs
 from forerun.verifying.base import Verifier
@@ -32,7 +32,7 @@ class NotEnumerableError(Exception):
     pass
 
 
-class _Scripted(Dice):
+class _Scripted(Rng):
     """Follows a script, and past its end takes the first outcome and notes the others."""
 
     def __init__(self, script: Sequence[int]) -> None:
@@ -50,21 +50,21 @@ class _Scripted(Dice):
             outcome, *others = np.flatnonzero(weights).tolist()
             self.other_scripts += [[*self._taken, other] for other in others]
         else:
-            raise NotEnumerableError("it may throw the dice any number of times")
+            raise NotEnumerableError("it may throw the rng any number of times")
         self._taken.append(outcome)
         self.chance *= float(weights[outcome] / np.sum(weights))
         return outcome
 
 
-def outcomes(run: Callable[[Dice], T], most: float = math.inf) -> Iterator[tuple[T, float]]:
+def outcomes(run: Callable[[Rng], T], most: float = math.inf) -> Iterator[tuple[T, float]]:
     """Every way that `run` can go, with its probability."""
     scripts: list[list[int]] = [[]]
     while scripts:
         if (most := most - 1) < 0:
-            raise NotEnumerableError("its dice have too many outcomes")
-        dice = _Scripted(scripts.pop())
-        yield run(dice), dice.chance
-        scripts += dice.other_scripts
+            raise NotEnumerableError("its rng have too many outcomes")
+        rng = _Scripted(scripts.pop())
+        yield run(rng), rng.chance
+        scripts += rng.other_scripts
 
 
 class Toy(NamedTuple):
@@ -79,7 +79,7 @@ class Toy(NamedTuple):
 
     def law(self, text: Branch, length: int) -> dict[Branch, float]:
         """The target's, of the ways to continue a text to this length."""
-        sampler, law = ToyText(self, (), Dice(0)).sampler, {}
+        sampler, law = ToyText(self, (), Rng(0)).sampler, {}
         for rest in product(range(self.size), repeat=length - len(text)):
             whole = (*text, *rest)
             law[whole] = math.prod(
@@ -120,11 +120,11 @@ class ToyText:
     cache: Cache | None = None
     siblings: Sequence[list[int]] = ()
 
-    def __init__(self, toy: Toy, text: Branch, dice: Dice, length: int = 0) -> None:
+    def __init__(self, toy: Toy, text: Branch, rng: Rng, length: int = 0) -> None:
         self.toy, self.tokens, self.longest, self.depth_limit = toy, [0, *text], 1 + length, length - len(text) - 1
         options = Sampling(seed=0, top_k=toy.size - 1 if toy.kind == "truncated" else None)
         self.sampler: Sampler = _DicedSampler(options, self.tokens, toy.size, ())
-        self.sampler.dice = dice
+        self.sampler.dice = rng
 
     def logits(self, tree: DraftTree) -> Floats:
         return np.array([self.toy.logits((*self.tokens[1:], *branch))[0] for branch in tree.branches])
@@ -156,17 +156,17 @@ def step_outcomes(
 ) -> Iterator[tuple[Branch, dict[int, Probs], float]]:
     """What one step can leave: the text, the law that is owed, and the chance. The drafter must have no memory."""
 
-    def start(dice: Dice) -> ToyText:
-        request = ToyText(toy, text, dice, length)
+    def start(rng: Rng) -> ToyText:
+        request = ToyText(toy, text, rng, length)
         request.sampler.owed = dict(owed or {})
         return request
 
-    def verify(dice: Dice) -> tuple[Branch, dict[int, Probs]]:
-        request = start(dice)
+    def verify(rng: Rng) -> tuple[Branch, dict[int, Probs]]:
+        request = start(rng)
         said = tuple(verifier.verify(tree, request.logits(tree), request.sampler))
         return (*text, *said)[:length], request.sampler.owed
 
-    for tree, drafted in outcomes(lambda dice: drafter.propose([start(dice)])[0]):  # noqa: B007
+    for tree, drafted in outcomes(lambda rng: drafter.propose([start(rng)])[0]):  # noqa: B007
         for (longer, left), chance in outcomes(verify, _MOST_VERDICTS):
             yield longer, left, drafted * chance
 

@@ -12,8 +12,8 @@ from forerun.bench.race import make_requests
 from forerun.engine.decoder import Decoder
 from forerun.errors import ForerunError
 from forerun.recipes.registry import VERIFIERS
-from forerun.sampling.dice import Dice
 from forerun.sampling.options import Sampling
+from forerun.sampling.rng import Rng
 from forerun.tree import Probs
 from forerun.verifying.bound import best_acceptance
 from forerun.verifying.ratio import NodeRule
@@ -37,7 +37,7 @@ def measure_acceptance(
     if (draft := draft_with_the_same_tokens(plain.models)) is None:
         raise ForerunError("--bound needs a draft model with the target's tokens: name one with --draft")
     rates: dict[tuple[str, str], dict[int, list[float]]] = {}
-    random, dice, positions = np.random.default_rng(0), Dice(0), 0
+    random, rng, positions = np.random.default_rng(0), Rng(0), 0
     requests = make_requests(plain, questions, sampling)
     for number, (question, request, output) in enumerate(
         zip(questions, requests, plain.complete(requests), strict=True), 1
@@ -47,7 +47,7 @@ def measure_acceptance(
             if draft_logits is not None:
                 laws, positions = _cut(text.sampler.law(logits, ()), text.sampler.law(draft_logits, ())), positions + 1
                 for count in COUNTS:
-                    for rule, drafts, rate in _rates(*laws, count, random, dice):
+                    for rule, drafts, rate in _rates(*laws, count, random, rng):
                         rates.setdefault((rule, drafts), {}).setdefault(count, []).append(rate)
         progress(f"Acceptance: {number}/{len(questions)}")
     note = (
@@ -64,7 +64,7 @@ def _cut(target_probs: Probs, draft_probs: Probs) -> tuple[Probs, Probs]:
 
 
 def _rates(
-    target_probs: Probs, draft_probs: Probs, count: int, random: np.random.Generator, dice: Dice
+    target_probs: Probs, draft_probs: Probs, count: int, random: np.random.Generator, rng: Rng
 ) -> Iterator[tuple[str, str, float]]:
     clocks = random.exponential(size=(_TRIALS, len(draft_probs)))
     distinct = np.argsort(-draft_probs / clocks, axis=1)[:, : min(count, np.count_nonzero(draft_probs))]
@@ -74,7 +74,7 @@ def _rates(
         for name, rule in VERIFIERS.items():
             if issubclass(rule, NodeRule) and drawn in rule.takes:
                 coupling = rule().couple(target_probs, draft_probs, drafts.shape[1], drawn == "distinct")
-                yield name, drawn, fmean(coupling(tokens, dice) in tokens for tokens in drafts.tolist())
+                yield name, drawn, fmean(coupling(tokens, rng) in tokens for tokens in drafts.tolist())
     yield (
         "keyed (the default)",
         "distinct",

@@ -120,7 +120,7 @@ class Source(Part, ABC):
     cost_hint: CostHint | None = None
     """Set by a source that runs a model, for which many branches at once cost little more than one."""
 
-    hope = 0.6
+    prior_acceptance = 0.6
     """For such a source, how often the planner expects it to be right before it has been tried."""
 
     option_value = 1.2
@@ -129,7 +129,7 @@ class Source(Part, ABC):
     goes_stepwise = False
     """Such a source takes a step for each token of a branch, where a language model reads the branch in one."""
 
-    auditions = True
+    allows_trial = True
     """Such a source can be tried on an excerpt that the target has not read."""
 
     occasional = False
@@ -211,7 +211,7 @@ class Drafter(Part, ABC):
     def fixed_plan(self) -> FixedPlan | None:
         return None
 
-    def has_better_than_a_model(self, requests: Sequence[DraftRequest]) -> bool:
+    def should_leave_fixed_plan(self, requests: Sequence[DraftRequest]) -> bool:
         """Whether this step should depart from the fixed plan."""
         return False
 

@@ -22,8 +22,8 @@ Trust = dict[str, tuple[float, float]]
 
 class Vote(NamedTuple):
     source: str
-    log_chance: float
-    log_doubt: float
+    log_prob: float
+    log_complement: float
     agreed: bool  # its first choice is another source's too
 
 
@@ -80,13 +80,13 @@ class Calibration:
         votes = collect_votes(estimate.evidence)
         for chance, token, _ in estimate.candidates:
             error = (token == said) - chance
-            for source, log_chance, log_doubt, agreed in votes[token]:
+            for source, log_prob, log_complement, agreed in votes[token]:
                 errors[source] += error
                 shares[source] += chance
                 weights, step = estimate.weights[source], _SLOW_RATE * error
                 weights[0] += 3 * step
-                weights[1] += step * log_chance / 2
-                weights[2] += step * log_doubt / 2
+                weights[1] += step * log_prob / 2
+                weights[2] += step * log_complement / 2
                 weights[3] += step * agreed
         for source, error in errors.items():
             bias, doubt = trust.get(source, (0, _FIRST_DOUBT))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.files import atomic_writer, read_json_object
-from forerun.planning.account import Account
 from forerun.planning.costs import PassCosts
+from forerun.planning.source_stats import SourceStats
 
 VERSION = 1
 
 
 class CostFile:
-    def __init__(self, path: Path | None, target: PassCosts, models: Sequence[Account]) -> None:
+    def __init__(self, path: Path | None, target: PassCosts, models: Sequence[SourceStats]) -> None:
         self._path, self._target, self._models = path, target, models
         with suppress(ForerunError, KeyError, TypeError, ValueError, OverflowError):
             if path and (kept := read_json_object(path))["version"] == VERSION:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from forerun.drafting.base import DraftRequest
-from forerun.planning.account import Account
-from forerun.planning.audition import ROWS as AUDITION_ROWS
-from forerun.planning.audition import TRIALS, audition
 from forerun.planning.search import Pick, Search
+from forerun.planning.source_stats import SourceStats
+from forerun.planning.trial import ROWS as AUDITION_ROWS
+from forerun.planning.trial import TRIALS, audition
 
 # An answer is expected to go on for this many tokens more than it already has.
 _HORIZON = 48
@@ -15,11 +15,11 @@ _SMALL_BACKLOG = 12
 
 
 def draft_with_a_model(
-    models: Sequence[Account], tables: Sequence[Account], search: Search, plain_seconds: float
+    models: Sequence[SourceStats], tables: Sequence[SourceStats], search: Search, plain_seconds: float
 ) -> None:
     """The first that is worth a step has a text's whole tree: a second would mostly find the same tokens again."""
     if len(models) > 1:
-        models = sorted(models, key=lambda account: _hoped_token_seconds(account, search, plain_seconds))
+        models = sorted(models, key=lambda account: _optimistic_token_seconds(account, search, plain_seconds))
     taken = set[int]()
     for account in models:
         if len(taken) == len(search.requests):
@@ -28,10 +28,10 @@ def draft_with_a_model(
         while _run_step(account, search, taken, plain_seconds):
             search.select(tables)
         if account.queries and account is not models[-1]:
-            taken |= {pick.sequence for pick in search.picks if account in search.spot(pick).asked}
+            taken |= {pick.sequence for pick in search.picks if account in search.site(pick).asked}
 
 
-def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float) -> float:
+def _optimistic_token_seconds(account: SourceStats, search: Search, plain_seconds: float) -> float:
     """0 for a model that is ready for none of the texts: it goes first, or it would never be probed."""
     assert account.costs
     backlogs, context = [account.source.backlog(request) for request in search.requests], _mean_length(search)
@@ -43,7 +43,7 @@ def _hoped_token_seconds(account: Account, search: Search, plain_seconds: float)
     return _token_seconds(account, account.hoped_rate, search, plain_seconds) + catching_up / (_HORIZON + said)
 
 
-def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: float) -> bool:
+def _run_step(account: SourceStats, search: Search, taken: set[int], plain_seconds: float) -> bool:
     """Asks the model about every chosen node that is worth a row of it, so it checks the tables' guesses too."""
     assert account.costs
     requests, first = search.requests, not account.queries
@@ -72,22 +72,22 @@ def _run_step(account: Account, search: Search, taken: set[int], plain_seconds: 
         return account.queries > 0
     if not any(ready):
         account.decisions["skipped: reading the text so far would cost more than it saves"] += 1
-    elif search.spot(search.picks[0]).uncovered < 0.5:
+    elif search.site(search.picks[0]).uncovered < 0.5:
         account.decisions["skipped: a table was sure enough"] += 1
     else:
         account.decisions["skipped: right too seldom for its cost"] += 1
     return False
 
 
-def _is_dear(account: Account, request: DraftRequest, backlog: int, plain_seconds: float) -> bool:
+def _is_dear(account: SourceStats, request: DraftRequest, backlog: int, plain_seconds: float) -> bool:
     """Whether reading the backlog is worth an audition first. An encoder's input cannot be cut to an excerpt."""
     assert account.costs
     length = len(request.tokens)
-    can_audition = account.source.auditions and 2 * AUDITION_ROWS < backlog <= 2 * length
+    can_audition = account.source.allows_trial and 2 * AUDITION_ROWS < backlog <= 2 * length
     return can_audition and account.costs.seconds(backlog, length / 2) > plain_seconds / 2
 
 
-def _probe(account: Account, search: Search, backlogs: list[int | None], plain_seconds: float) -> bool:
+def _probe(account: SourceStats, search: Search, backlogs: list[int | None], plain_seconds: float) -> bool:
     assert account.costs
     request, backlog = search.requests[0], backlogs[0] or 0
     if account.purse <= 0:
@@ -109,7 +109,7 @@ def _probe(account: Account, search: Search, backlogs: list[int | None], plain_s
     return True
 
 
-def _worth_asking(account: Account, search: Search, ready: list[bool], context: float) -> tuple[list[Pick], float]:
+def _worth_asking(account: SourceStats, search: Search, ready: list[bool], context: float) -> tuple[list[Pick], float]:
     """The nodes to ask about, and the tokens that their new children should add beyond the price of their rows."""
     assert account.costs
     own_prices, row_price = account.costs.row_prices(context), search.row_price(len(search.picks))
@@ -118,7 +118,7 @@ def _worth_asking(account: Account, search: Search, ready: list[bool], context: 
     for pick in search.picks:
         if not ready[pick.sequence] or len(pick.branch) == search.requests[pick.sequence].depth_limit:
             continue
-        if (spot := search.spot(pick)).forced or account in spot.asked:
+        if (spot := search.site(pick)).forced or account in spot.asked:
             continue
         if account.source.goes_stepwise and pick.branch and not _has_read_parent(account, search, pick):
             continue
@@ -130,7 +130,7 @@ def _worth_asking(account: Account, search: Search, ready: list[bool], context: 
     return picks, gain
 
 
-def _has_read_parent(account: Account, search: Search, pick: Pick) -> bool:
+def _has_read_parent(account: SourceStats, search: Search, pick: Pick) -> bool:
     parent = search.notes[pick.sequence].spots[pick.branch[:-1]]
     return parent.forced or account in parent.asked
 
@@ -139,7 +139,7 @@ def _mean_length(search: Search) -> float:
     return sum(len(request.tokens) for request in search.requests) / len(search.requests)
 
 
-def _token_seconds(account: Account, chance: float, search: Search, plain_seconds: float) -> float:
+def _token_seconds(account: SourceStats, chance: float, search: Search, plain_seconds: float) -> float:
     """Under the best plain chain."""
     assert account.costs
     batch = len(search.requests)
@@ -148,14 +148,14 @@ def _token_seconds(account: Account, chance: float, search: Search, plain_second
     return min((plain_seconds + n * guess_seconds) / sum(chance**i for i in range(n + 1)) for n in (0, 1, 2, 4))
 
 
-def _ready(account: Account, search: Search, backlogs: list[int | None], plain_seconds: float) -> list[bool]:
+def _ready(account: SourceStats, search: Search, backlogs: list[int | None], plain_seconds: float) -> list[bool]:
     return [
         backlog is not None and _catching_up_pays(account, search, sequence, backlog, plain_seconds)
         for sequence, backlog in enumerate(backlogs)
     ]
 
 
-def _catching_up_pays(account: Account, search: Search, sequence: int, backlog: int, plain_seconds: float) -> bool:
+def _catching_up_pays(account: SourceStats, search: Search, sequence: int, backlog: int, plain_seconds: float) -> bool:
     assert account.costs
     if backlog <= _SMALL_BACKLOG:
         return True
@@ -167,7 +167,7 @@ def _catching_up_pays(account: Account, search: Search, sequence: int, backlog: 
     return saving > _CATCH_UP_MARGIN * account.costs.seconds(backlog, max(0, len(request.tokens) - backlog / 2))
 
 
-def _ask(account: Account, search: Search, picks: list[Pick], backlogs: list[int | None]) -> None:
+def _ask(account: SourceStats, search: Search, picks: list[Pick], backlogs: list[int | None]) -> None:
     assert account.costs
     sequences, before = {pick.sequence for pick in picks}, account.seconds
     backlog = sum(backlogs[sequence] or 0 for sequence in sequences)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Outcome, Source, Step, roots
 from forerun.drafting.resources import Resources
 from forerun.errors import ForerunError
-from forerun.planning.account import Account
+from forerun.planning.backoff import BackOff
 from forerun.planning.calibration import Calibration, Estimate
 from forerun.planning.cost_file import CostFile
 from forerun.planning.costs import PassCosts
 from forerun.planning.model_steps import draft_with_a_model
-from forerun.planning.nap import Nap
 from forerun.planning.search import Notes, Pick, Search
+from forerun.planning.source_stats import SourceStats
 from forerun.tree import DraftTree
 
 _PACE_FADING = 0.9
@@ -31,14 +31,14 @@ class Planner(Drafter):
             raise ForerunError("a planner takes each kind of source once")
         self.parts = sources
         self._clock = resources.clock
-        self._accounts = [Account(source) for source in sources]
+        self._accounts = [SourceStats(source) for source in sources]
         self._tables = [account for account in self._accounts if not account.costs]
         self._models = [account for account in self._accounts if account.costs]
         self._costs = PassCosts(resources.target_cost_hint())
         self._file = CostFile(resources.cost_file(), self._costs, self._models)
         self._lend_scale()
         self._calibration = Calibration()
-        self._nap = Nap()
+        self._nap = BackOff()
         self._children: int | None = None  # the most that a node may have
         self._notes: dict[DraftRequest, Notes] = {}
         self._search: Search | None = None
@@ -54,7 +54,7 @@ class Planner(Drafter):
     def fixed_plan(self) -> FixedPlan | None:
         return FixedPlan(self._models[0].source, None) if len(self._models) == 1 else None
 
-    def has_better_than_a_model(self, requests: Sequence[DraftRequest]) -> bool:
+    def should_leave_fixed_plan(self, requests: Sequence[DraftRequest]) -> bool:
         def is_sure(request: DraftRequest) -> bool:
             sources = (account.source for account in self._tables if account.source.serves(request))
             answers = (source.guess([DraftQuery(request, ())], 1)[0] for source in sources)
@@ -69,7 +69,7 @@ class Planner(Drafter):
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
         if any(request.sampler.constraint or request.prediction for request in requests):
             self._nap.wake()  # sure guesses may come at any step
-        if self._nap.skips():
+        if self._nap.skip_step():
             self._steps += 1
             self._plain_steps += 1
             self._rows += len(requests)

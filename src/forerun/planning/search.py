@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, roots
-from forerun.planning.account import Account
 from forerun.planning.calibration import Calibration, Estimate, Trust
+from forerun.planning.source_stats import SourceStats
 from forerun.tree import Branch, DraftTree
 
 GUESSES = 8
@@ -19,7 +19,7 @@ _LEAST_CHANCE = 0.004  # a row always costs something here in Python
 class Spot:
     """What is known of the token after one branch."""
 
-    asked: list[Account] = field(default_factory=list)
+    asked: list[SourceStats] = field(default_factory=list)
     evidence: dict[str, Guesses] = field(default_factory=dict)
     estimate: Estimate | None = None
     from_tables: Estimate | None = None  # before any model spoke
@@ -73,7 +73,7 @@ class Search:
         """Of one more row, in tokens."""
         return max(_LEAST_CHANCE, self.rate * self._row_prices[min(rows, len(self._row_prices) - 1)])
 
-    def select(self, tables: Sequence[Account], at_least: int = 0) -> None:
+    def select(self, tables: Sequence[SourceStats], at_least: int = 0) -> None:
         """Chooses afresh, across the whole batch. Tables are asked about a node when it is chosen."""
         heap = [Pick(-1.0, sequence, (), "") for sequence in range(len(self.requests))]
         sizes, self.picks = [0] * len(heap), []
@@ -101,7 +101,7 @@ class Search:
             expected, seconds = expected - cost, seconds + price
             if len(branch) == request.depth_limit:
                 continue
-            spot = self.spot(pick)
+            spot = self.site(pick)
             budget = -cost / self.rate
             unasked = (a for a in tables if not spot.forced and a not in spot.asked and a.source.serves(request))
             if worthwhile := [a for a in unasked if a.is_worth_asking(budget, a.name == origin)]:
@@ -112,7 +112,7 @@ class Search:
                 if token not in request.end_tokens:  # the pass gives it anyway, and nothing follows it
                     heapq.heappush(heap, Pick(cost * min(chance, 0.999), sequence, (*branch, token), origin))
 
-    def spot(self, pick: Pick) -> Spot:
+    def site(self, pick: Pick) -> Spot:
         spots = self.notes[pick.sequence].spots
         if (spot := spots.get(pick.branch)) is None:
             spot = spots[pick.branch] = Spot()
@@ -121,10 +121,10 @@ class Search:
                 spot.forced, spot.estimate = True, Estimate([(1.0, token, "grammar")], {}, {})
         return spot
 
-    def consult(self, accounts: Sequence[Account], picks: Sequence[Pick]) -> None:
+    def consult(self, accounts: Sequence[SourceStats], picks: Sequence[Pick]) -> None:
         queries, spots = (
             [DraftQuery(self.requests[pick.sequence], pick.branch) for pick in picks],
-            list(map(self.spot, picks)),
+            list(map(self.site, picks)),
         )
         for account in accounts:
             start = self.clock()

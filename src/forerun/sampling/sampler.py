@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from forerun import _core
 from forerun.errors import ForerunError
 from forerun.sampling.constraint import Constraint, Grammar
-from forerun.sampling.dice import Dice, one_hot
+from forerun.sampling.distributions import one_hot
 from forerun.sampling.finite import NotFiniteError, check_finite, is_finite
 from forerun.sampling.logit_rules import LogitRules, TokenBias
 from forerun.sampling.options import BANNING_BIAS, Sampling
 from forerun.sampling.penalties import Penalties
+from forerun.sampling.rng import Rng
 from forerun.tree import Branch, Floats, Probs
 
 # Below this the noise is lost in the rounding of the logits.
@@ -134,9 +135,9 @@ class Sampler:
         return probs
 
     @cached_property
-    def dice(self) -> Dice:
+    def dice(self) -> Rng:
         """For sampled drafts and the rules that verify them."""
-        return Dice(self._dice_seed)
+        return Rng(self._dice_seed)
 
     def position(self, branch: Branch) -> int:
         return len(self._tokens) + len(branch)

@@ -4,30 +4,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from forerun.sampling.dice import left_over
+from forerun.sampling.distributions import residual
 from forerun.tree import Draws
-from forerun.verifying.ratio import RatioRule, Trial
+from forerun.verifying.ratio import RatioRule, ScoredTree
 
 
 class Block(RatioRule):
     takes = ("ranked", "single")
 
-    def advance(self, trial: Trial, node: int, draws: Draws) -> Iterator[int]:
+    def advance(self, scored: ScoredTree, node: int, draws: Draws) -> Iterator[int]:
         nodes, laws, weights = [node], [], [1.0]
-        while weights[-1] and (drawn := trial.draws(nodes[-1])):
-            target_probs, (token,) = trial.target_probs(nodes[-1]), drawn.tokens
+        while weights[-1] and (drawn := scored.draws(nodes[-1])):
+            target_probs, (token,) = scored.target_probs(nodes[-1]), drawn.tokens
             laws.append((weights[-1] * target_probs, drawn.law))
             weights.append(min(1, weights[-1] * target_probs[token] / drawn.law[token]))
-            nodes.append(trial.child(nodes[-1], token))
-        tokens = [trial.tree.tokens[each] for each in nodes[1:]]
-        if trial.dice.flip(weights[-1]):
+            nodes.append(scored.child(nodes[-1], token))
+        tokens = [scored.tree.tokens[each] for each in nodes[1:]]
+        if scored.rng.flip(weights[-1]):
             yield from tokens
-            yield trial.dice.pick(trial.target_probs(nodes[-1]))
+            yield scored.rng.pick(scored.target_probs(nodes[-1]))
             return
         # The longest prefix that passes its test is kept, so the tests run from the end.
         for length, (wanted, draft_probs) in reversed(list(enumerate(laws))):
             spare = np.maximum(wanted - draft_probs, 0).sum()
-            if weights[length] == 1 or trial.dice.flip(spare / (spare + 1 - weights[length])):
+            if weights[length] == 1 or scored.rng.flip(spare / (spare + 1 - weights[length])):
                 yield from tokens[:length]
-                yield trial.dice.pick(left_over(wanted, draft_probs))
+                yield scored.rng.pick(residual(wanted, draft_probs))
                 return

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.errors import check_integer
-from forerun.sampling.dice import Dice
+from forerun.sampling.rng import Rng
 from forerun.tree import Draws, Probs
-from forerun.verifying.programmes import maximise
+from forerun.verifying.linear_program import maximise
 from forerun.verifying.ratio import Coupling, NodeRule
 from forerun.verifying.rejection import reject_in_turn
 
@@ -26,11 +26,11 @@ class Importance(NodeRule):
             rounds.append(_Round(target_probs, winner_probs, draft_probs, self._free))
             winner_probs = rounds[-1].winner_probs
 
-        def choose(tokens: Sequence[int], dice: Dice) -> int:
+        def choose(tokens: Sequence[int], rng: Rng) -> int:
             winner = tokens[0]
             for challenger, each in zip(tokens[1:], rounds, strict=True):
-                winner = winner if dice.flip(each.chance_of_staying(winner, challenger)) else challenger
-            return reject_in_turn(target_probs, Draws(winner_probs, [winner]), dice)
+                winner = winner if rng.flip(each.chance_of_staying(winner, challenger)) else challenger
+            return reject_in_turn(target_probs, Draws(winner_probs, [winner]), rng)
 
         return choose
 

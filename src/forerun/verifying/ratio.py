@@ -5,21 +5,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from forerun.sampling.dice import Dice
 from forerun.sampling.finite import NotFiniteError
+from forerun.sampling.rng import Rng
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Drawn, Draws, Floats, Probs
 from forerun.verifying.base import Verifier
 
-Coupling = Callable[[Sequence[int], Dice], int]
+Coupling = Callable[[Sequence[int], Rng], int]
 """From the tokens that were drawn to one that follows the target's law."""
 
 
-class Trial:
+class ScoredTree:
     """A tree with the target's laws, which are worked out for the nodes that a rule visits only."""
 
     def __init__(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> None:
-        self.tree, self.dice = tree, sampler.dice
+        self.tree, self.rng = tree, sampler.dice
         self._logits, self._sampler = logits, sampler
 
     def target_probs(self, node: int) -> Probs:
@@ -50,14 +50,14 @@ class RatioRule(Verifier):
     takes: Collection[Drawn] = ("ranked", "single", "independent", "distinct")
 
     @abstractmethod
-    def advance(self, trial: Trial, node: int, draws: Draws) -> Iterable[int]:
+    def advance(self, scored: ScoredTree, node: int, draws: Draws) -> Iterable[int]:
         """One or more tokens that follow `node`. All but the last are in the tree."""
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
-        trial, node = Trial(tree, logits, sampler), 0
+        scored, node = ScoredTree(tree, logits, sampler), 0
         while True:
-            draws = trial.draws(node)
-            for token in self.advance(trial, node, draws) if draws else [trial.dice.pick(trial.target_probs(node))]:
+            draws = scored.draws(node)
+            for token in self.advance(scored, node, draws) if draws else [scored.rng.pick(scored.target_probs(node))]:
                 yield token
                 if (child := tree.child(node, token)) is None:
                     return
@@ -71,6 +71,6 @@ class NodeRule(RatioRule):
     def couple(self, target_probs: Probs, draft_probs: Probs, count: int, distinct: bool) -> Coupling:
         """Does the work that does not depend on which `count` tokens were drawn."""
 
-    def advance(self, trial: Trial, node: int, draws: Draws) -> Iterable[int]:
-        coupling = self.couple(trial.target_probs(node), draws.law, len(draws.tokens), draws.distinct)
-        return [coupling(draws.tokens, trial.dice)]
+    def advance(self, scored: ScoredTree, node: int, draws: Draws) -> Iterable[int]:
+        coupling = self.couple(scored.target_probs(node), draws.law, len(draws.tokens), draws.distinct)
+        return [coupling(draws.tokens, scored.rng)]

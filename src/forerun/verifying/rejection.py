@@ -1,6 +1,7 @@
 """Speculative sampling (Leviathan et al., 2023; Chen et al., 2023), applied to each child in turn."""
 
-from forerun.sampling.dice import Dice, left_over
+from forerun.sampling.distributions import residual
+from forerun.sampling.rng import Rng
 from forerun.tree import Draws, Probs
 from forerun.verifying.ratio import Coupling, NodeRule
 
@@ -10,18 +11,18 @@ class Rejection(NodeRule):
     takes = (*NodeRule.takes, "reused")
 
     def couple(self, target_probs: Probs, draft_probs: Probs, count: int, distinct: bool) -> Coupling:
-        return lambda tokens, dice: reject_in_turn(target_probs, Draws(draft_probs, list(tokens), distinct), dice)
+        return lambda tokens, rng: reject_in_turn(target_probs, Draws(draft_probs, list(tokens), distinct), rng)
 
 
-def reject_in_turn(target_probs: Probs, draws: Draws, dice: Dice) -> int:
-    kept, target_probs = try_in_turn(target_probs, draws, dice)
-    return dice.pick(target_probs) if kept is None else kept
+def reject_in_turn(target_probs: Probs, draws: Draws, rng: Rng) -> int:
+    kept, target_probs = try_in_turn(target_probs, draws, rng)
+    return rng.pick(target_probs) if kept is None else kept
 
 
-def try_in_turn(target_probs: Probs, draws: Draws, dice: Dice) -> tuple[int | None, Probs]:
+def try_in_turn(target_probs: Probs, draws: Draws, rng: Rng) -> tuple[int | None, Probs]:
     """The token that is kept, or None and the law that the target has left."""
     for token, draft_probs in draws.turns():
-        if dice.flip(target_probs[token] / draft_probs[token]):
+        if rng.flip(target_probs[token] / draft_probs[token]):
             return token, target_probs
-        target_probs = left_over(target_probs, draft_probs)
+        target_probs = residual(target_probs, draft_probs)
     return None, target_probs

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.sampling.dice import Dice, left_over
+from forerun.sampling.distributions import residual
+from forerun.sampling.rng import Rng
 from forerun.tree import Probs
 from forerun.verifying.ratio import Coupling, NodeRule
 
@@ -17,12 +18,12 @@ class Sequential(NodeRule):
     def couple(self, target_probs: Probs, draft_probs: Probs, count: int, distinct: bool) -> Coupling:
         factor = _least_factor(target_probs, draft_probs, count)
 
-        def choose(tokens: Sequence[int], dice: Dice) -> int:
+        def choose(tokens: Sequence[int], rng: Rng) -> int:
             for token in tokens:
-                if dice.flip(target_probs[token] / (factor * draft_probs[token])):
+                if rng.flip(target_probs[token] / (factor * draft_probs[token])):
                     return token
             passing = np.minimum(draft_probs, target_probs / factor)
-            return dice.pick(left_over(target_probs, passing * _expected_trials(passing.sum(), count)))
+            return rng.pick(residual(target_probs, passing * _expected_trials(passing.sum(), count)))
 
         return choose
 

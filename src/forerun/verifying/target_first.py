@@ -13,7 +13,7 @@ import numpy as np
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Draws, Floats, Probs
 from forerun.verifying.base import Verifier
-from forerun.verifying.ratio import Trial
+from forerun.verifying.ratio import ScoredTree
 from forerun.verifying.rejection import try_in_turn
 
 
@@ -24,44 +24,44 @@ class TargetFirst(Verifier):
     takes = ("ranked", "single", "independent")
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
-        trial, start = Trial(tree, logits, sampler), sampler.position(())
+        scored, start = ScoredTree(tree, logits, sampler), sampler.position(())
         node, owed, draws = 0, sampler.owed.get(start), tree.draws.get(0)
         if draws and draws.law is owed:
-            node, following, owed = _choose_candidate(trial, draws)
+            node, following, owed = _choose_candidate(scored, draws)
             yield tree.tokens[node]
             if following is not None:
                 yield following
-                node = trial.child(node, following)
+                node = scored.child(node, following)
             else:
                 sampler.owed = {} if owed is None else {start + 1: owed}
                 return
         while True:
-            target_probs, owed = trial.target_probs(node) if owed is None else owed, None
-            draws = trial.draws(node)
-            token, target_probs = try_in_turn(target_probs, draws, trial.dice) if draws else (None, target_probs)
+            target_probs, owed = scored.target_probs(node) if owed is None else owed, None
+            draws = scored.draws(node)
+            token, target_probs = try_in_turn(target_probs, draws, scored.rng) if draws else (None, target_probs)
             if token is None and node and tree.parents[node] in tree.draws:
                 sampler.owed = {sampler.position(tree.branches[node]): target_probs}
                 return
-            yield (token := trial.dice.pick(target_probs) if token is None else token)
+            yield (token := scored.rng.pick(target_probs) if token is None else token)
             if (child := tree.child(node, token)) is None:
                 return
             node = child
 
 
-def _choose_candidate(trial: Trial, candidates: Draws) -> tuple[int, int | None, Probs | None]:
+def _choose_candidate(scored: ScoredTree, candidates: Draws) -> tuple[int, int | None, Probs | None]:
     """A candidate's node, and either a draft that is accepted after it or the law that is left there."""
-    counts = Counter(trial.child(0, token) for token in candidates.tokens)
+    counts = Counter(scored.child(0, token) for token in candidates.tokens)
     room = {
-        node: count * (np.ones(1) if trial.ends(node) else trial.target_probs(node)) for node, count in counts.items()
+        node: count * (np.ones(1) if scored.ends(node) else scored.target_probs(node)) for node, count in counts.items()
     }
     for node in room:
-        draws = trial.draws(node)
+        draws = scored.draws(node)
         for token, draft_probs in draws.turns() if draws else ():
             offered = sum(probs.sum() for probs in room.values()) * draft_probs
-            if trial.dice.flip(room[node][token] / offered[token]):
+            if scored.rng.flip(room[node][token] / offered[token]):
                 return node, token, None
             left = np.maximum(room[node] - offered, 0)
             if any(probs.any() for probs in (room | {node: left}).values()):  # else only rounding rejected it
                 room[node] = left
-    node = list(room)[trial.dice.pick(np.array([probs.sum() for probs in room.values()]))]
-    return node, None, None if trial.ends(node) else room[node] / room[node].sum()
+    node = list(room)[scored.rng.pick(np.array([probs.sum() for probs in room.values()]))]
+    return node, None, None if scored.ends(node) else room[node] / room[node].sum()

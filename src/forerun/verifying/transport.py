@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.errors import check_integer
-from forerun.sampling.dice import Dice, left_over
+from forerun.sampling.distributions import residual
+from forerun.sampling.rng import Rng
 from forerun.tree import Probs
-from forerun.verifying.programmes import maximise
+from forerun.verifying.linear_program import maximise
 from forerun.verifying.ratio import Coupling, NodeRule
 from forerun.verifying.rejection import Rejection
 
@@ -38,15 +39,15 @@ class Transport(NodeRule):
         offered = tail * (plan[:, rest].sum() / (tail.sum() or 1))
         offered[head] = plan[:, :rest].sum(axis=0)
 
-        def choose(tokens: Sequence[int], dice: Dice) -> int:
+        def choose(tokens: Sequence[int], rng: Rng) -> int:
             firsts = {classes.get(token, rest): token for token in reversed(tokens)}
             drawn = frozenset(firsts)
             flows = plan[rows[drawn]]
-            if flows.any() and dice.flip(flows.sum() / chances[drawn]):
-                token = firsts[dice.pick(flows)]
-                if dice.flip(target_probs[token] / offered[token]):
+            if flows.any() and rng.flip(flows.sum() / chances[drawn]):
+                token = firsts[rng.pick(flows)]
+                if rng.flip(target_probs[token] / offered[token]):
                     return token
-            return dice.pick(left_over(target_probs, offered))
+            return rng.pick(residual(target_probs, offered))
 
         return choose
 

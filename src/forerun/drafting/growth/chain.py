@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Guesses, Source, roots
 from forerun.errors import check_integer, check_number
-from forerun.sampling.dice import entropy
+from forerun.sampling.distributions import entropy
 from forerun.tree import MOST_NODES, DraftTree, Drawn, Draws
 
 # For the entropy of a source that has no logits, and only lists its guesses.

@@ -8,7 +8,7 @@ from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.wrapper import Wrapper
 from forerun.errors import ForerunError
 from forerun.models.drafters.decision import DecisionHead, sigmoid
-from forerun.sampling.dice import entropy
+from forerun.sampling.distributions import entropy
 from forerun.tree import Floats
 
 KINDS = ("specdec++", "disco")

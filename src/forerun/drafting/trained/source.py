@@ -23,7 +23,7 @@ _MOST_CARRIED = 8
 class Trained(Source):
     """`kind` insists on an architecture, and `model` names a folder in place of the engine's draft."""
 
-    name, auditions, hope = "trained", False, 0.55
+    name, allows_trial, prior_acceptance = "trained", False, 0.55
     option_value = 2.0  # building on a node costs little
 
     def __init__(

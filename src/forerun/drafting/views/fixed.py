@@ -58,7 +58,7 @@ class FixedView(ViewSource):
             raise UnavailableError(f"this view would cost more than {most_cost:g} of a pass: raise most_cost")
         self._lengths, self._may_stand_down = range(lengths[0], lengths[-1] + step), most_cost < math.inf
         if skipped or exit_layer:
-            self.hope = 0.2  # few models bear it
+            self.prior_acceptance = 0.2  # few models bear it
         self.views.reserve(self._view)
 
     def start(self) -> None:

@@ -75,7 +75,7 @@ class CudaGraphStep:
         ]
 
     def _choose(self, requests: Sequence[Request]) -> Shape | None:
-        if not all(runs_on_the_device(r.sampler) for r in requests) or self._drafter.has_better_than_a_model(requests):
+        if not all(runs_on_the_device(r.sampler) for r in requests) or self._drafter.should_leave_fixed_plan(requests):
             return None
         depth = min(request.depth_limit for request in requests)
         if self._draft:

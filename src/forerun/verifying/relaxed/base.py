@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 
-from forerun.sampling.dice import Dice, left_over, one_hot
+from forerun.sampling.distributions import one_hot, residual
+from forerun.sampling.rng import Rng
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats, Probs
 from forerun.verifying.base import NodeByNode
@@ -15,7 +16,7 @@ class Relaxed(NodeByNode):
     takes = ("ranked", "single", "reused", "independent", "distinct")
 
     @abstractmethod
-    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> Probs | None:
+    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
         """None accepts the token. Otherwise, the law that is left for the next guess or the correction."""
 
     @abstractmethod
@@ -32,7 +33,7 @@ class Relaxed(NodeByNode):
         draws = tree.draws.get(node)
         for token, draft_probs in draws.turns() if draws else ((t, one_hot(t, len(target_probs))) for t in guesses):
             if not target_probs[token]:
-                target_probs = left_over(target_probs, draft_probs)
+                target_probs = residual(target_probs, draft_probs)
             elif (left := self.judge(token, target_probs, draft_probs, sampler.dice)) is None:
                 return token
             else:

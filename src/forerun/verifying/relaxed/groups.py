@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from forerun import _core
 from forerun.backends.base import Embeddings
 from forerun.errors import check_integer, check_number
-from forerun.sampling.dice import Dice, left_over
+from forerun.sampling.distributions import residual
+from forerun.sampling.rng import Rng
 from forerun.tree import Probs
 from forerun.verifying.relaxed.base import Relaxed
 
@@ -28,10 +29,10 @@ class Grouped(Relaxed):
         self._embeddings, self._size = embeddings, check_integer("size", size, 1, 256)
         self._gap, self._likeness = check_number("gap", gap, 0, 1), check_number("likeness", likeness, -1, 1)
 
-    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> Probs | None:
+    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
         group = self._group(token, target_probs)
-        accepted = dice.flip(target_probs[group].sum() / draft_probs[group].sum())
-        return None if accepted else left_over(target_probs, draft_probs)
+        accepted = rng.flip(target_probs[group].sum() / draft_probs[group].sum())
+        return None if accepted else residual(target_probs, draft_probs)
 
     def will_do(self, token: int, target_probs: Probs) -> bool:
         return bool(target_probs[self._group(token, target_probs)].sum() >= target_probs.max())
@@ -63,24 +64,24 @@ class CoarseGrained(Relaxed):
         self._embeddings, self._likeness = embeddings, check_number("likeness", likeness, 0, 1)
         self._groups: dict[int, NDArray[np.int32]] = {}
 
-    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> Probs | None:
-        wanted, offered = self._shares(token, target_probs, draft_probs, dice)
-        if dice.flip(wanted.sum() / offered):
+    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
+        wanted, offered = self._shares(token, target_probs, draft_probs, rng)
+        if rng.flip(wanted.sum() / offered):
             return None
         for _ in range(_MOST_TRIES):  # a group from what the target has left, by thinning
-            wanted, offered = self._shares(dice.pick(target_probs), target_probs, draft_probs, dice)
-            if dice.flip(1 - offered / wanted.sum()):
+            wanted, offered = self._shares(rng.pick(target_probs), target_probs, draft_probs, rng)
+            if rng.flip(1 - offered / wanted.sum()):
                 return wanted / float(wanted.sum())
-        return left_over(target_probs, draft_probs)
+        return residual(target_probs, draft_probs)
 
     def will_do(self, token: int, target_probs: Probs) -> bool:
         vectors = self._embeddings.rows([token, int(target_probs.argmax())])
         return bool(vectors[0] @ vectors[1] > self._likeness * np.linalg.norm(vectors, axis=1).prod())
 
-    def _shares(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> tuple[Probs, float]:
+    def _shares(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> tuple[Probs, float]:
         """In one of the groups that hold `token`: each member's share of the target's law, and the drafter's total."""
         (heads,) = self._groups_of([token])  # likeness is mutual, so its own group lists those that hold it
-        (members,) = self._groups_of([int(heads[dice.pick(np.ones(len(heads)))])])
+        (members,) = self._groups_of([int(heads[rng.pick(np.ones(len(heads)))])])
         weights = target_probs[members] + draft_probs[members]
         members = members[(weights >= _FAINTEST * weights.sum()) | (members == token)]
         counts = np.array([len(group) for group in self._groups_of(members.tolist())])

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from forerun import _core
 from forerun.backends.base import Embeddings
 from forerun.errors import check_integer, check_number
-from forerun.sampling.dice import Dice, left_over
+from forerun.sampling.distributions import residual
+from forerun.sampling.rng import Rng
 from forerun.tree import Probs
 from forerun.verifying.relaxed.base import Relaxed
 
@@ -26,11 +27,11 @@ class Neighbours(Relaxed):
         self._factor = factor and check_number("factor", factor, 1, 1e6)
         self._nearest = lru_cache(4096)(partial(_find_nearest, embeddings, count))
 
-    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, dice: Dice) -> Probs | None:
+    def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
         if target_probs[token] >= draft_probs[token]:
             return None
         pooled = self._pooled(token, target_probs)
-        return None if dice.flip(pooled[token] / draft_probs[token]) else left_over(pooled, draft_probs)
+        return None if rng.flip(pooled[token] / draft_probs[token]) else residual(pooled, draft_probs)
 
     def will_do(self, token: int, target_probs: Probs) -> bool:
         best = target_probs.max()

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from forerun.errors import check_number
-from forerun.sampling.dice import entropy
+from forerun.sampling.distributions import entropy
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats, Probs
 from forerun.verifying.base import Verifier

@@ -7,7 +7,7 @@ import numpy as np
 from forerun.tree import Probs
 
 
-class Dice:
+class Rng:
     """Every choice is one of finitely many, so an audit can put in dice that try them all."""
 
     def __init__(self, seed: int) -> None:
@@ -22,21 +22,3 @@ class Dice:
         totals = np.cumsum(weights, dtype=np.float64)
         point = min(self._random.random() * totals[-1], np.nextafter(totals[-1], 0))
         return int(np.searchsorted(totals, point, side="right"))
-
-
-def left_over(target_probs: Probs, taken: Probs) -> Probs:
-    """The law of what the target has left. Laws that differ only by rounding can leave nothing: then any will do."""
-    left: Probs = np.maximum(target_probs - taken, 0)
-    total = left.sum()
-    return left / total if total > 0 else target_probs
-
-
-def one_hot(token: int, size: int) -> Probs:
-    probs = np.zeros(size)
-    probs[token] = 1
-    return probs
-
-
-def entropy(probs: Probs) -> float:
-    probs = probs[probs > 0]
-    return float(-(probs * np.log(probs)).sum())

@@ -20,7 +20,7 @@ _TIMINGS_WORTH_KEEPING = 4
 _MANY_TIMINGS, _STEPS_PER_TIMING, _USUAL_ROWS = 32, 5, 8
 
 
-class Account:
+class SourceStats:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.name = source.name
@@ -35,7 +35,7 @@ class Account:
         self.seconds = 0.0
         self.total_seconds = 0.0
         self.decisions = Counter[str]()
-        self._rescues, self._trials = (source.hope if self.costs else 0.3) * _PRIOR_TRIALS, _PRIOR_TRIALS
+        self._rescues, self._trials = (source.prior_acceptance if self.costs else 0.3) * _PRIOR_TRIALS, _PRIOR_TRIALS
 
     @property
     def rescue_rate(self) -> float:

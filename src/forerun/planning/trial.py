@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from forerun.backends.base import Cache
 from forerun.drafting.base import DraftQuery, DraftRequest
 from forerun.drafting.tracking import Tracker
-from forerun.planning.account import Account
+from forerun.planning.source_stats import SourceStats
 from forerun.sampling.options import Sampling
 from forerun.sampling.sampler import Sampler
 
@@ -31,7 +31,7 @@ class _Excerpt:
         self.depth_limit = self.node_limit = TRIALS
 
 
-def audition(account: Account, request: DraftRequest, clock: Callable[[], float]) -> None:
+def audition(account: SourceStats, request: DraftRequest, clock: Callable[[], float]) -> None:
     """Asks for each of the text's last tokens in turn. The text must have at least `ROWS`."""
     assert account.costs
     excerpt, known = _Excerpt(request), request.tokens[-TRIALS:]

@@ -5,7 +5,7 @@ _PATIENCE = 4  # fruitless steps for each step of nap
 _LONGEST = 8
 
 
-class Nap:
+class BackOff:
     def __init__(self) -> None:
         self.length = 0
         self.napping = False
@@ -13,7 +13,7 @@ class Nap:
         self._fruitless = 0
         self._last_share = 0.0
 
-    def skips(self) -> bool:
+    def skip_step(self) -> bool:
         self.napping = self._left > 0
         self._left -= self.napping
         return self.napping
