@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import json
 import os
 import re
 import shlex
@@ -23,6 +24,7 @@ from forerun.sampling.defaults import DEFAULTS, SEARCHES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+METHODS = (ROOT / "docs/methods.md").read_text()
 RECIPES = (ROOT / "docs/recipes.md").read_text()
 
 
@@ -112,7 +114,7 @@ def test_the_recipe_file_drafts_with_or_without_a_draft_model(target, draft, tmp
 
 def test_the_replay_example_needs_no_draft_model(forerun, target, tmp_path):
     page = (ROOT / "docs/auto.md").read_text()
-    record, replay = commands(page)
+    record, replay = commands(page.partition("## Replay")[2])
     (tmp_path / "p.txt").write_text("abcabc\n")
     (tmp_path / "costs.json").write_text(*re.findall("```json\n(.*?)```", page, re.DOTALL))
     forerun(*record, "--prompts", "p.txt", "--max-tokens", 8)
@@ -131,14 +133,31 @@ def test_the_recipes_in_python_run(code, deep, trained):
     assert engine.generate("abc", Sampling(min_tokens=9, max_tokens=9)).stats.drafted
 
 
-def test_the_table_of_methods_is_the_commands(capsys):
-    assert run(["methods", "--markdown"]) == 0
-    assert capsys.readouterr().out in (ROOT / "docs/methods.md").read_text()
+def print_methods(capsys, *options):
+    assert run(["methods", *options]) == 0
+    return capsys.readouterr().out
+
+
+def test_every_method_is_listed_with_its_paper_and_guarantee(capsys):
+    listed = {}
+    for guarantee, section in re.findall(r"^## `(\S+)`\n(.*?)(?=^## )", METHODS, re.MULTILINE | re.DOTALL):
+        for names, paper in re.findall("^- (.*?): (.*)", section, re.MULTILINE):
+            listed |= dict.fromkeys(re.findall("`(.*?)`", names), (guarantee, paper))
+    methods = [each for each in json.loads(print_methods(capsys, "--json"))["methods"] if each["group"] != "Defaults"]
+    assert listed == {each["name"]: (each["guarantee"], each["paper"] or "no paper") for each in methods}
+
+
+@pytest.mark.parametrize("options", [[], ["--markdown"]])
+def test_the_command_gives_the_details_that_the_list_of_methods_leaves_to_it(options, capsys):
+    printed = "".join(print_methods(capsys, *options).split())  # lines may wrap at a hyphen
+    for each in json.loads(print_methods(capsys, "--json"))["methods"]:
+        for detail in (each["name"], each["does"], each["differs"], *each["needs"]):
+            assert detail.replace(" ", "") in printed, each["name"]
 
 
 def test_every_part_and_setting_is_listed():
     for name, part in (PARTS | VERIFIERS | TERMS).items():
-        row = re.findall(rf"^\| `{name}` \|.*", RECIPES, re.MULTILINE)[-1]
+        row = re.findall(rf"^\| [^|]*`{name}`[^|]* \|.*", RECIPES, re.MULTILINE)[-1]
         settings = set(inspect.signature(part).parameters).difference(LENT)
         assert settings <= set(re.findall(r"`(\w+)", row)), name
 
