@@ -163,16 +163,16 @@ def test_each_request_is_planned_for_its_own_context():
 
 
 @pytest.mark.parametrize(("prompt", "tokens", "reads"), [(3000, 20, False), (30, 20, True), (3000, 600, True)])
-def test_the_draft_model_reads_a_prompt_only_if_that_pays(prompt, tokens, reads):
+def test_the_draft_model_prefills_a_prompt_only_if_that_pays(prompt, tokens, reads):
     machine = Machine()
     planner, source = planned(machine, 0.8, 0.15)
     assert machine.run(planner, tokens, prompt) > 0.97
     assert (max(source.read.values(), default=0) > prompt) == reads
-    assert reads or "reading the text so far would cost more" in "".join(planner.explain())
+    assert reads or "prefilling the text so far would cost more" in "".join(planner.explain())
 
 
 @pytest.mark.parametrize("prompt", [600, 1200, 2000])
-def test_a_wrong_draft_model_never_gets_to_read_a_long_prompt(prompt):
+def test_a_wrong_draft_model_never_gets_to_prefill_a_long_prompt(prompt):
     machine = Machine()
     planner, source = planned(machine, 0, 0.05, claims=0.95)
     assert min(machine.run(planner, 64, prompt) for _ in range(30)) > 0.97

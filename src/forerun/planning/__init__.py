@@ -1,1 +1,1 @@
-"""The drafter behind auto: it spends time only where tokens per second rise."""
+"""The drafter behind `auto`, which drafts only what raises tokens per second. Start reading at planner.py."""

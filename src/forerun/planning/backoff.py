@@ -1,30 +1,36 @@
-"""Planning takes time too. On a very small model or under load, it is skipped for a few steps while it does not pay."""
+"""Skips planning for a few steps while it does not pay for its own time, as on a very small model or under load."""
 
-_SHARE = 0.008  # of the time that fruitless planning may take
-_PATIENCE = 4  # fruitless steps for each step of nap
-_LONGEST = 8
+_WASTED_SHARE = 0.008  # planning that does not pay may take this share of the time
+_FAILURES_PER_SKIP = 4  # the back-off grows by one step after this many planned steps that did not pay
+_MOST_SKIPS = 8  # so that a stretch that is easy to draft is soon noticed
+_SKIPS_AFTER_RESUMING = 2
 
 
 class BackOff:
     def __init__(self) -> None:
-        self.length = 0
-        self.napping = False
-        self._left = 0
-        self._fruitless = 0
+        self.period = 1  # one step in this many is planned
+        self.skipping = False  # whether the current step is skipped
+        self._skips_left = 0
+        self._failures = 0  # planned steps in a row that did not pay
         self._last_share = 0.0
 
     def skip_step(self) -> bool:
-        self.napping = self._left > 0
-        self._left -= self.napping
-        return self.napping
+        """Whether to skip the step that is starting. Call it once for each step."""
+        self.skipping = self._skips_left > 0
+        if self.skipping:
+            self._skips_left -= 1
+        return self.skipping
 
     def record(self, paid: bool, share: float) -> None:
-        """`share` is the step's planning time over a plain pass's. One dear step, such as a probe, does not count."""
-        self._fruitless = 0 if paid else self._fruitless + 1
-        usual, self._last_share = min(share, self._last_share), share
-        self._left = self.length = min(_LONGEST, self._fruitless // _PATIENCE, int(usual / _SHARE))
+        """Call it after a planned step. `share` is the step's planning time over the time of a plain pass."""
+        self._failures = 0 if paid else self._failures + 1
+        usual_share = min(share, self._last_share)  # one dear step, such as a probe, does not count
+        self._last_share = share
+        self._skips_left = min(_MOST_SKIPS, self._failures // _FAILURES_PER_SKIP, int(usual_share / _WASTED_SHARE))
+        self.period = 1 + self._skips_left
 
-    def wake(self) -> None:
-        """The next request may be another kind of text."""
-        self._left, self.napping = 0, False
-        self._fruitless = min(self._fruitless, 2 * _PATIENCE)
+    def resume(self) -> None:
+        """Plans the next step, and starts again from a short back-off if that does not pay."""
+        self._skips_left = 0
+        self.skipping = False
+        self._failures = min(self._failures, _SKIPS_AFTER_RESUMING * _FAILURES_PER_SKIP)

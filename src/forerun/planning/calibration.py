@@ -1,4 +1,14 @@
-"""Turns the sources' own confidences into chances of acceptance."""
+"""Turns the sources' own confidences into probabilities of acceptance.
+
+This is multinomial logistic regression, learned online from the target's tokens. Each source that names a token casts
+a *vote* for it, which adds to the token's score:
+
+    constant + a * log(chance) + b * log(1 - chance) + c * (its first choice is another source's too)
+
+A softmax over the scores, with a score of 0 for "none of these", gives the probabilities. The four weights of a source
+depend on which other sources had a guess and on whether decoding is greedy. All requests share them, and they move
+slowly. Each request also has a *correction* to each source's constant, which moves fast.
+"""
 
 from collections.abc import Mapping
 from math import exp, log
@@ -8,100 +18,124 @@ from forerun.drafting.base import Guesses
 from forerun.planning.priors import prior_weights
 
 Evidence = Mapping[str, Guesses]
-"""What each source that had a guess said about one node."""
+"""The guesses at one node, by the name of each source that had any."""
 
-_FAINTEST = 0.002
-_SLOW_RATE = 0.01  # for the weights, which all requests share
-# Trust in a source is tracked with its variance, so it moves fast at first and while a source keeps surprising.
-_FIRST_DOUBT, _DOUBT_GAINED, _MOST_DOUBT = 0.2, 0.004, 2.0
-_CARRIED = 0.7  # the share of one request's trust that the next starts with
+Corrections = dict[str, tuple[float, float]]
+"""One request's correction to each source's constant, and the variance of that correction."""
 
-Trust = dict[str, tuple[float, float]]
-"""One request's correction to each source's score, and its variance."""
+_LEAST_CHANCE = 0.002  # a fainter guess casts no vote, since it would never get a row
+_JUST_OVER_ONE = 1.01  # keeps log(1 - chance) finite for a source that is certain
+_MOST_SCORE = 30  # keeps exp() finite
+
+_LEARNING_RATE = 0.01
+_CONSTANT_PACE = 3  # the constant learns faster than the weights of the logarithms, whose inputs are larger than 1
+_LOGARITHM_PACE = 0.5
+
+# A correction is tracked with its variance, as in a Kalman filter, so it moves fast at first and then settles.
+_FIRST_VARIANCE = 0.2
+_VARIANCE_DRIFT = 0.004  # added at each update, since the text keeps changing
+_MOST_VARIANCE = 2.0
+_NO_CORRECTION = (0.0, _FIRST_VARIANCE)
+_CARRIED_SHARE = 0.7  # a request starts with this much of the last one's corrections
 
 
 class Vote(NamedTuple):
     source: str
     log_prob: float
-    log_complement: float
-    agreed: bool  # its first choice is another source's too
+    log_complement: float  # log(1 - chance)
+    agreed: bool  # this is its first choice, and another source's too
 
 
 class Estimate(NamedTuple):
-    candidates: list[tuple[float, int, str]]  # chance, token and the source that was surest of it; best first
+    candidates: list[tuple[float, int, str]]  # the chance, the token and the source that was surest of it; best first
     evidence: Evidence
-    weights: dict[str, list[float]]
+    weights: dict[str, list[float]]  # the calibration's own lists, which `learn` updates in place
 
 
 class Calibration:
-    """A softmax over a node's candidates and "none of these", learned online from what the target says.
-
-    Each source that names a token adds to its score, by weights that depend on which other sources spoke.
-    """
-
     def __init__(self) -> None:
-        self._last_trust: Trust = {}
+        self._last_corrections: Corrections = {}
         self._weights: dict[tuple[bool, tuple[str, ...]], dict[str, list[float]]] = {}
 
-    def first_trust(self) -> Trust:
+    def first_corrections(self) -> Corrections:
+        """For a new request."""
         return {
-            source: (_CARRIED * bias, max(doubt, _FIRST_DOUBT)) for source, (bias, doubt) in self._last_trust.items()
+            source: (_CARRIED_SHARE * correction, max(variance, _FIRST_VARIANCE))
+            for source, (correction, variance) in self._last_corrections.items()
         }
 
-    def carry_over(self, trust: Trust) -> None:
-        self._last_trust.update(trust)
+    def carry_over(self, corrections: Corrections) -> None:
+        """Keeps a finished request's corrections for the next to start from."""
+        self._last_corrections.update(corrections)
 
-    def estimate(self, evidence: Evidence, greedy: bool, trust: Trust) -> Estimate:
-        key = greedy, tuple(sorted(evidence))
-        if (weights := self._weights.get(key)) is None:
-            weights = self._weights[key] = prior_weights(*key)
-        # The sum of each token's votes, without making them: few of the nodes that are estimated are learned from.
+    def estimate(self, evidence: Evidence, greedy: bool, corrections: Corrections) -> Estimate:
+        """This runs at every node, so it adds up the votes without making the objects that `collect_votes` does."""
+        key = (greedy, tuple(sorted(evidence)))
+        weights = self._weights.get(key)
+        if weights is None:
+            weights = prior_weights(*key)
+            self._weights[key] = weights
+
         scores: dict[int, float] = {}
-        surest: dict[int, tuple[float, str]] = {}
-        firsts = [guesses.tokens[0] for guesses in evidence.values()]
+        surest: dict[int, tuple[float, str]] = {}  # each token's highest chance, and the source that gave it
+        first_choices = [guesses.tokens[0] for guesses in evidence.values()]
         for source, (tokens, chances, _) in evidence.items():
-            base, chance_weight, doubt_weight, agreement = weights[source]
-            base += trust.get(source, (0,))[0]
-            constant = base + agreement * (firsts.count(tokens[0]) > 1)
+            constant, prob_weight, complement_weight, agreement_weight = weights[source]
+            constant += corrections.get(source, _NO_CORRECTION)[0]
+            offset = constant + agreement_weight if first_choices.count(tokens[0]) > 1 else constant
             for token, chance in zip(tokens, chances, strict=True):
-                if chance < _FAINTEST:
+                if chance < _LEAST_CHANCE:
                     break
-                score = constant + chance_weight * log(chance) + doubt_weight * log(1.01 - min(1, chance))
-                if (known := surest.get(token)) is None or chance > known[0]:
-                    surest[token] = chance, source
-                scores[token], constant = score + scores[token] if known else score, base
-        odds = [exp(min(score, 30)) for score in scores.values()]
-        total = 1 + sum(odds)
-        candidates = [(own / total, token, surest[token][1]) for own, token in zip(odds, scores, strict=True)]
-        return Estimate(sorted(candidates, reverse=True), dict(evidence), weights)
+                score = offset + prob_weight * log(chance) + complement_weight * log(_JUST_OVER_ONE - min(1, chance))
+                offset = constant  # only the first choice can agree
+                if token not in scores:
+                    scores[token] = score
+                    surest[token] = (chance, source)
+                else:
+                    scores[token] += score
+                    if chance > surest[token][0]:
+                        surest[token] = (chance, source)
 
-    def learn(self, estimate: Estimate, said: int, trust: Trust) -> None:
-        errors, shares = dict.fromkeys(estimate.weights, 0.0), dict.fromkeys(estimate.weights, 0.0)
+        all_odds = [exp(min(score, _MOST_SCORE)) for score in scores.values()]
+        total = 1 + sum(all_odds)
+        candidates = [(odds / total, token, surest[token][1]) for odds, token in zip(all_odds, scores, strict=True)]
+        candidates.sort(reverse=True)
+        return Estimate(candidates, dict(evidence), weights)
+
+    def learn(self, estimate: Estimate, true_token: int, corrections: Corrections) -> None:
+        """Takes one gradient step on the shared weights, and updates `corrections` in place."""
+        errors = dict.fromkeys(estimate.weights, 0.0)  # summed over the tokens that each source voted for
+        masses = dict.fromkeys(estimate.weights, 0.0)  # the probability that was given to those tokens
         votes = collect_votes(estimate.evidence)
         for chance, token, _ in estimate.candidates:
-            error = (token == said) - chance
+            error = 1 - chance if token == true_token else -chance
+            step = _LEARNING_RATE * error
             for source, log_prob, log_complement, agreed in votes[token]:
                 errors[source] += error
-                shares[source] += chance
-                weights, step = estimate.weights[source], _SLOW_RATE * error
-                weights[0] += 3 * step
-                weights[1] += step * log_prob / 2
-                weights[2] += step * log_complement / 2
-                weights[3] += step * agreed
+                masses[source] += chance
+                weights = estimate.weights[source]
+                weights[0] += _CONSTANT_PACE * step
+                weights[1] += _LOGARITHM_PACE * step * log_prob
+                weights[2] += _LOGARITHM_PACE * step * log_complement
+                if agreed:
+                    weights[3] += step
         for source, error in errors.items():
-            bias, doubt = trust.get(source, (0, _FIRST_DOUBT))
-            doubt = 1 / (1 / doubt + shares[source] * (1 - shares[source]))
-            trust[source] = bias + doubt * error, min(_MOST_DOUBT, doubt + _DOUBT_GAINED)
+            correction, variance = corrections.get(source, _NO_CORRECTION)
+            information = masses[source] * (1 - masses[source])
+            variance = 1 / (1 / variance + information)
+            corrections[source] = (correction + variance * error, min(_MOST_VARIANCE, variance + _VARIANCE_DRIFT))
 
 
 def collect_votes(evidence: Evidence) -> dict[int, list[Vote]]:
-    firsts = [guesses.tokens[0] for guesses in evidence.values()]
+    """The votes for each token, which are the inputs of the regression."""
+    first_choices = [guesses.tokens[0] for guesses in evidence.values()]
     votes: dict[int, list[Vote]] = {}
     for source, (tokens, chances, _) in evidence.items():
-        agreed = firsts.count(tokens[0]) > 1
+        agreed = first_choices.count(tokens[0]) > 1
         for token, chance in zip(tokens, chances, strict=True):
-            if chance < _FAINTEST:
+            if chance < _LEAST_CHANCE:
                 break
-            votes.setdefault(token, []).append(Vote(source, log(chance), log(1.01 - min(1, chance)), agreed))
-            agreed = False
+            vote = Vote(source, log(chance), log(_JUST_OVER_ONE - min(1, chance)), agreed)
+            votes.setdefault(token, []).append(vote)
+            agreed = False  # only the first choice can agree
     return votes

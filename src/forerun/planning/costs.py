@@ -1,4 +1,12 @@
-"""What a model's pass costs on this machine, learned from the passes that run anyway."""
+"""What a model's pass costs on this machine, learned from the passes that run anyway.
+
+The cost is piecewise linear in the rows, with two terms for attention:
+
+    seconds = first_row + sum(slope[i] * rows in segment i) + context * (sequences * slot + rows * pair)
+
+`slot` is the time to read one token of the KV cache, and `pair` is that for one row to attend to one token. The cost is
+linear in the parameters [first_row, *slopes, slot, pair], so a Kalman filter can track them.
+"""
 
 import math
 from typing import Any
@@ -9,154 +17,235 @@ from numpy.typing import NDArray
 from forerun.backends.base import CostHint
 from forerun.errors import check_integer, check_number
 
-# The cost is linear in rows between these, and goes on past the last at the slope before it.
+Vector = NDArray[np.float64]
+
+# Where each parameter stands.
+_FIRST_ROW = 0
+_SLOPES = slice(1, -2)
+_SLOT = -2
+_PAIR = -1
+
+# The segments lie between these numbers of rows. The last one goes on without end.
 _KNOTS = np.array([1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128])
 _WIDTHS = np.diff(_KNOTS)
-_REACH = np.append(_WIDTHS[:-1], 2**30)
-_REACHES: list[int] = _REACH.tolist()
+_OPEN_WIDTHS = np.append(_WIDTHS[:-1], 2**30)
+_OPEN_WIDTH_LIST: list[int] = _OPEN_WIDTHS.tolist()
 
-_NOISE = 0.05  # of one timing
-_DRIFT = 0.015  # of the machine's speed as a whole, from pass to pass
-_FORGETTING = 3e-4  # the share of its first doubt that each figure regains in a pass
-_RELEARNING = 0.05
-_OUTLIER = 2.5  # standard deviations
-# Prices swing by these many standard deviations in turn, and by half at most.
-# Passes that were all of one size would teach nothing.
-_SWINGS = (-0.3, 0.7, -0.9, 0.2)
-
-# No machine's pass is quicker or slower than these, and the filter's products of figures between them stay finite.
-LEAST_SECONDS, MOST_SECONDS = 1e-7, 1e4
-_MOST_RATIO = 1e3  # of any figure, or its standard deviation, to the cost of one row
-
+# The prior. Deviations are shares of the parameter's own size.
+_LEAST_EXPOSED = 0.25  # the share of a row's arithmetic that never hides behind reading the weights
+_FIRST_ROW_DEVIATION = 0.1
+_OTHER_DEVIATION = 0.7
+_LEAST_SLOPE = 0.05  # of the first row; a slope that seems smaller is still as uncertain as this one would be
+# Two slopes are correlated by how few doublings lie between them. The other parameters are put far from all.
 _PLACES = np.array([-100, *np.log2(_KNOTS[1:]), 100, 200])
 _CORRELATION = np.exp(-np.abs(_PLACES[:, None] - _PLACES) / 2)
 
+# The filter.
+_NOISE = 0.05  # the standard deviation of one timing, as a share of it
+_DRIFT = 0.015  # that of the machine's speed as a whole, from one pass to the next
+_FORGETTING = 3e-4  # the share of the prior's covariance that returns with each timing
+_OUTLIER_DEVIATIONS = 2.5
+_OUTLIERS_FOR_NEW_LOAD = 3  # in a row and on the same side; fewer are hiccups
+_NEW_LOAD_FORGETTING = 0.5  # a new load may have changed the curve's shape too
+# Errors that follow the size of the pass mean that the slopes are wrong, however sure of them the filter is.
+_TREND_STEP = 0.1  # the trend covers the last ten or so timings
+_USUAL_ROWS_STEP = 0.2
+_MOST_TREND = 0.45  # in standard deviations; noise alone seldom gets past this
+_TREND_FORGETTING = 0.05
+
+# Passes that were all of one size would teach nothing. So prices swing by these standard deviations in turn.
+_SWINGS = (-0.3, 0.7, -0.9, 0.2)
+_NEXT_SEGMENT_SHARE = 0.3  # a segment that is dearer than the next is priced this far towards it
+_SAME_CONTEXT = 32  # tokens; prices are worked out again when the context has moved by more
+
+# Stored costs. Today's load is unknown, so they come back less certain, and move towards the hint where that is lower.
+_RESTORED_SPEED_DEVIATION = 0.2
+_RESTORED_FORGETTING = 0.05
+_RESTORED_HINT_SHARE = 0.3
+# No machine's pass is quicker or slower than these, and the filter's products of figures between them stay finite.
+LEAST_SECONDS = 1e-7
+MOST_SECONDS = 1e4
+_MOST_RATIO = 1e3  # of any parameter, or its standard deviation, to the cost of the first row
+
 
 class PassCosts:
-    """A Kalman filter over the cost of one row, the slope between each two knots, and two costs of context.
+    """A Kalman filter over the parameters. In every method, `context` is the mean length of the sequences.
 
     Neighbouring slopes are correlated, so a pass of one size teaches something about the sizes near it. A load on
-    the machine scales every figure at once, and the filter expects that kind of change the most.
+    the machine scales every parameter at once, and the filter expects that kind of change the most.
     """
 
     def __init__(self, hint: CostHint) -> None:
-        # Arithmetic hides behind reading until it takes about as long.
-        hidden = np.clip(_KNOTS[1:] * hint.row / hint.reading, 0.25, 1)
-        self._mean = np.array([hint.reading, *(hint.row * hidden), hint.slot, hint.pair])
-        self._least_doubt = np.array([0, *np.maximum(self._mean[1:-2], 0.05 * hint.reading), hint.slot, hint.pair])
-        self._least_doubt /= hint.reading
-        self._covariance = self._doubt()
-        self._hinted = self._mean.copy()  # scaled to this machine, once that is known
-        self._hinted_reading = hint.reading
-        self._surprises = 0
-        self._lean, self._usual_rows = 0.0, 1.0
-        self._prices: tuple[int, list[float]] | None = None
+        # Arithmetic hides behind reading the weights until it takes about as long.
+        exposed = np.clip(_KNOTS[1:] * hint.row / hint.reading, _LEAST_EXPOSED, 1)
+        slopes = hint.row * exposed
+        self._mean = np.array([hint.reading, *slopes, hint.slot, hint.pair])
+        least_sizes = np.array([0, *np.maximum(slopes, _LEAST_SLOPE * hint.reading), hint.slot, hint.pair])
+        self._least_sizes = least_sizes / hint.reading  # as shares of the first row
+        self._covariance = self._prior_covariance()
+        self._hinted = self._mean.copy()  # scaled to this machine, once its speed is known
+        self._hinted_first_row = hint.reading  # never scaled
+        self._outlier_run = 0  # outliers in a row: positive if they were slow, and negative if fast
+        self._trend = 0.0
+        self._usual_rows = 1.0
+        self._prices: list[float] | None = None
+        self._priced_context = 0
         self.timings = 0
 
     def seconds(self, rows: int, context: float, sequences: int = 1) -> float:
-        """`context` is the mean over the sequences."""
-        # Without NumPy, whose calls take tens of microseconds after a pass has emptied the processor's caches.
+        # This avoids NumPy, whose calls take tens of microseconds after a pass has emptied the processor's caches.
         mean: list[float] = self._mean.tolist()
-        seconds, left = mean[0] + context * (sequences * mean[-2] + rows * mean[-1]), rows - 1
-        for slope, reach in zip(mean[1:], _REACHES, strict=False):
-            if left <= 0:
+        seconds = mean[_FIRST_ROW] + context * (sequences * mean[_SLOT] + rows * mean[_PAIR])
+        rows_left = rows - 1
+        for slope, width in zip(mean[_SLOPES], _OPEN_WIDTH_LIST, strict=True):
+            if rows_left <= 0:
                 break
-            seconds, left = seconds + slope * min(left, reach), left - reach
-        return max(seconds, mean[0] / 2)
+            seconds += slope * min(rows_left, width)
+            rows_left -= width
+        return max(seconds, mean[_FIRST_ROW] / 2)  # noise can leave slopes below zero
 
-    def doubt_of_rows(self, rows: int, context: float, sequences: int) -> float:
+    def optimistic_seconds(self, rows: int, context: float) -> float:
+        """The price of a probe. Timings from a bad moment must not rule out the pass that would correct them."""
+        hinted_seconds = float(_features(rows, context, 1) @ self._hinted)
+        return min(self.seconds(rows, context), hinted_seconds)
+
+    def extra_cost_deviation(self, rows: int, context: float, sequences: int) -> float:
         """The standard deviation of what a pass of `rows` costs beyond a plain one, as a share of the plain one."""
-        plain, wide = _features(sequences, context, sequences), _features(rows, context, sequences)
+        plain = _features(sequences, context, sequences)
+        wide = _features(rows, context, sequences)
         plain_seconds = self.seconds(sequences, context, sequences)
         gradient = (wide - plain * (wide @ self._mean) / plain_seconds) / plain_seconds
         return math.sqrt(abs(gradient @ self._covariance @ gradient))
 
     def row_prices(self, context: float) -> list[float]:
-        """Item n is the cost of adding a row to n rows, made to rise so that a greedy choice is the best one."""
-        if self._prices is None or abs(self._prices[0] - context) > 32:
-            swing = _SWINGS[self.timings % len(_SWINGS)] * np.sqrt(np.abs(self._covariance.diagonal()))
-            half = np.maximum(self._mean, 0) / 2
-            slopes = (2 * half + np.minimum(np.maximum(swing, -half), half))[1:-2]
-            # A dear stretch may be noise, or a step that the cheaper rows after it help to pay for.
-            slopes[:-1] = np.minimum(slopes[:-1], 0.7 * slopes[:-1] + 0.3 * slopes[1:])
-            rising = np.maximum.accumulate(slopes) + max(0, self._mean[-1]) * context
-            self._prices = int(context), [0.0, *rising.repeat(_WIDTHS).tolist()]
-        return self._prices[1]
+        """Item n is the seconds that one more row adds to n rows. They never fall, so a greedy choice is the best.
 
-    def hopeful_seconds(self, rows: int, context: float) -> float:
-        """What a probe is priced at. Timings from a bad moment must not price out the pass that would correct them."""
-        return min(self.seconds(rows, context), float(_features(rows, context, 1) @ self._hinted))
+        The list is shared between calls, and must not be changed.
+        """
+        if self._prices is None or abs(self._priced_context - context) > _SAME_CONTEXT:
+            slopes = self._swung_slopes()
+            # A dear segment may be noise, or a step that the cheaper rows after it help to pay for.
+            blended = (1 - _NEXT_SEGMENT_SHARE) * slopes[:-1] + _NEXT_SEGMENT_SHARE * slopes[1:]
+            slopes[:-1] = np.minimum(slopes[:-1], blended)
+            rising = np.maximum.accumulate(slopes) + max(0, self._mean[_PAIR]) * context
+            self._prices = [0.0, *rising.repeat(_WIDTHS).tolist()]
+            self._priced_context = int(context)
+        return self._prices
 
-    def borrow_scale(self, other: "PassCosts") -> None:
-        """Assumes that this machine surprises both hints alike."""
-        self._hinted *= other._mean[0] / other._hinted_reading * self._hinted_reading / self._hinted[0]
+    def scale_hint_like(self, other: "PassCosts") -> None:
+        """Assumes that this model's hint is off by the same factor as the other model's has turned out to be."""
+        factor = other._mean[_FIRST_ROW] / other._hinted_first_row
+        self._hinted *= factor * self._hinted_first_row / self._hinted[_FIRST_ROW]
         if not self.timings:
-            self._rescale(self._hinted[0] / self._mean[0])
+            self._rescale(self._hinted[_FIRST_ROW] / self._mean[_FIRST_ROW])
 
     def observe(self, rows: int, context: float, sequences: int, seconds: float) -> None:
+        """Learns from the time of one pass."""
         if seconds <= 0:
             return
         features = _features(rows, context, sequences)
         expected = self.seconds(rows, context, sequences)
-        leverage = self._covariance @ features
-        variance = abs(float(features @ leverage)) + (_NOISE * expected) ** 2
-        limit = _OUTLIER * math.sqrt(variance)
-        direction = (seconds > expected + limit) - (seconds < expected - limit)
-        self._surprises = self._surprises + direction if direction * self._surprises > 0 else direction
-        # One surprise is a hiccup. Three are a new load, which may have changed the curve's shape too.
-        # No hiccup makes a pass twice as fast.
-        if not self.timings or abs(self._surprises) >= 3 or seconds < expected / 2:
-            self._rescale(seconds / expected)
-            self._surprises, forgetting = 0, _FORGETTING
-            self._covariance += 0.5 * bool(self.timings) * self._doubt()
-            # Whatever the shape, this size's cost is now known.
-            self._covariance += self._mean[:, None] * self._mean
-            leverage = self._covariance @ features
-            variance = abs(float(features @ leverage)) + (_NOISE * seconds) ** 2
+        cross_covariance, variance = self._project(features, expected)
+        limit = _OUTLIER_DEVIATIONS * math.sqrt(variance)
+        self._count_outlier(is_slow=seconds > expected + limit, is_fast=seconds < expected - limit)
+
+        is_twice_as_fast = seconds < expected / 2  # which no hiccup can cause
+        if not self.timings or is_twice_as_fast or abs(self._outlier_run) >= _OUTLIERS_FOR_NEW_LOAD:
+            self._adopt_new_load(seconds / expected)
+            cross_covariance, variance = self._project(features, seconds)
+            forgetting = _FORGETTING
         else:
             error = min(limit, max(-limit, seconds - expected))
-            # A slope may go below zero here: clipping it would bias noise upwards. Prices are clipped instead.
-            floor = 0.5 * self._mean[0]
-            self._mean += leverage * (error / variance)
-            self._mean[0] = max(self._mean[0], floor)
-            # Errors that follow the size of the pass mean that the slopes are wrong, however sure the filter was.
-            self._lean += 0.1 * (error / math.sqrt(variance) * math.copysign(1, rows - self._usual_rows) - self._lean)
-            self._usual_rows += 0.2 * (rows - self._usual_rows)
-            forgetting = _RELEARNING if abs(self._lean) > 0.45 else _FORGETTING
-        self._covariance -= leverage[:, None] * (leverage / variance)
-        self._covariance += self._mean[:, None] * (_DRIFT**2 * self._mean) + forgetting * self._doubt()
+            self._move_mean(cross_covariance * (error / variance))
+            self._track_trend(rows, error / math.sqrt(variance))
+            forgetting = _TREND_FORGETTING if abs(self._trend) > _MOST_TREND else _FORGETTING
+
+        self._covariance -= cross_covariance[:, None] * (cross_covariance / variance)
+        drift = self._mean[:, None] * (_DRIFT**2 * self._mean)
+        self._covariance += drift + forgetting * self._prior_covariance()
         self._prices = None
         self.timings += 1
-
-    def _rescale(self, factor: float) -> None:
-        self._mean *= factor
-        self._covariance *= factor**2
-        self._prices = None
-
-    def _doubt(self) -> NDArray[np.float64]:
-        spread = 0.7 * np.maximum(self._mean, self._least_doubt * self._mean[0])
-        spread[0] = 0.1 * self._mean[0]
-        return np.asarray(spread[:, None] * spread * _CORRELATION)
 
     def state(self) -> dict[str, Any]:
         return {"mean": self._mean.tolist(), "covariance": self._covariance.tolist(), "timings": self.timings}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Raises, and changes nothing, if `state` is not what some machine could have taught."""
-        mean, covariance = np.array(state["mean"], float), np.array(state["covariance"], float)
-        if (mean.shape, covariance.shape) != (self._mean.shape, self._covariance.shape):
+        mean = np.array(state["mean"], float)
+        covariance = np.array(state["covariance"], float)
+        if mean.shape != self._mean.shape or covariance.shape != self._covariance.shape:
             raise ValueError("the costs have another shape")
-        most = _MOST_RATIO * check_number("the cost of a row", mean[0], LEAST_SECONDS, MOST_SECONDS)
+        most = _MOST_RATIO * check_number("the cost of a row", mean[_FIRST_ROW], LEAST_SECONDS, MOST_SECONDS)
         if not ((np.abs(mean) <= most).all() and (np.abs(covariance) <= most**2).all()):
             raise ValueError("the costs are out of range")
         self.timings = check_integer("timings", state["timings"], 0, 2**53)
-        # Today's load is unknown. Rows that looked dearer than the hint get another chance.
-        self._mean = np.minimum(mean, 0.7 * mean + 0.3 * self._hinted * (mean[0] / self._hinted[0]))
-        self._covariance = covariance + 0.2**2 * np.outer(mean, mean) + 0.05 * self._doubt()
+
+        hint_scale = mean[_FIRST_ROW] / self._hinted[_FIRST_ROW]
+        blended = (1 - _RESTORED_HINT_SHARE) * mean + _RESTORED_HINT_SHARE * self._hinted * hint_scale
+        self._mean = np.minimum(mean, blended)
+        unknown_speed = _RESTORED_SPEED_DEVIATION**2 * np.outer(mean, mean)
+        self._covariance = covariance + unknown_speed + _RESTORED_FORGETTING * self._prior_covariance()
+
+    def _swung_slopes(self) -> Vector:
+        """The slopes, none below zero, after this timing's swing, which moves each by half at most."""
+        deviations = np.sqrt(np.abs(self._covariance.diagonal()))
+        swing = _SWINGS[self.timings % len(_SWINGS)] * deviations
+        clipped = np.maximum(self._mean, 0)
+        half = clipped / 2
+        swung: Vector = clipped + np.minimum(np.maximum(swing, -half), half)
+        return swung[_SLOPES]
+
+    def _project(self, features: Vector, seconds: float) -> tuple[Vector, float]:
+        """For a timing of about `seconds`: its covariance with each parameter, and its own variance."""
+        cross_covariance = self._covariance @ features
+        return cross_covariance, abs(float(features @ cross_covariance)) + (_NOISE * seconds) ** 2
+
+    def _count_outlier(self, is_slow: bool, is_fast: bool) -> None:
+        if is_slow:
+            self._outlier_run = max(0, self._outlier_run) + 1
+        elif is_fast:
+            self._outlier_run = min(0, self._outlier_run) - 1
+        else:
+            self._outlier_run = 0
+
+    def _adopt_new_load(self, factor: float) -> None:
+        self._rescale(factor)
+        self._outlier_run = 0
+        if self.timings:
+            self._covariance += _NEW_LOAD_FORGETTING * self._prior_covariance()
+        # With the scale made wholly uncertain, the update that follows pins this size's cost, whatever the shape.
+        self._covariance += self._mean[:, None] * self._mean
+
+    def _move_mean(self, change: Vector) -> None:
+        """A slope may go below zero here, since clipping it would bias noise upwards. Prices are clipped instead."""
+        least_first_row = self._mean[_FIRST_ROW] / 2
+        self._mean += change
+        self._mean[_FIRST_ROW] = max(self._mean[_FIRST_ROW], least_first_row)
+
+    def _track_trend(self, rows: int, standard_error: float) -> None:
+        """The trend is positive if large passes have been slower than expected, and small ones faster."""
+        signed_error = standard_error if rows >= self._usual_rows else -standard_error
+        self._trend += _TREND_STEP * (signed_error - self._trend)
+        self._usual_rows += _USUAL_ROWS_STEP * (rows - self._usual_rows)
+
+    def _rescale(self, factor: float) -> None:
+        self._mean *= factor
+        self._covariance *= factor**2
+        self._prices = None
+
+    def _prior_covariance(self) -> Vector:
+        """The covariance before any timing, at the parameters' present sizes."""
+        first_row = self._mean[_FIRST_ROW]
+        deviations = _OTHER_DEVIATION * np.maximum(self._mean, self._least_sizes * first_row)
+        deviations[_FIRST_ROW] = _FIRST_ROW_DEVIATION * first_row
+        return np.asarray(deviations[:, None] * deviations * _CORRELATION)
 
 
-def _features(rows: int, context: float, sequences: int) -> NDArray[np.float64]:
-    features = np.empty(len(_KNOTS) + 2)
-    features[0], features[-2], features[-1] = 1, sequences * context, rows * context
-    np.minimum(np.maximum(rows - _KNOTS[:-1], 0), _REACH, out=features[1:-2])
+def _features(rows: int, context: float, sequences: int) -> Vector:
+    """What each parameter is multiplied by in the cost of this pass."""
+    features = np.empty(len(_PLACES))
+    features[_FIRST_ROW] = 1
+    np.minimum(np.maximum(rows - _KNOTS[:-1], 0), _OPEN_WIDTHS, out=features[_SLOPES])
+    features[_SLOT] = sequences * context
+    features[_PAIR] = rows * context
     return features

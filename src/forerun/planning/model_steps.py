@@ -1,178 +1,225 @@
-"""Which draft model drafts, and whether one more step of it pays."""
+"""Decides which model drafts, and whether one more step of it pays.
+
+In one step a model reads every selected node that it has not seen, whichever source guessed it, and guesses what
+follows each. So it checks a run that a table copied in a single pass. The trees are then selected again.
+
+A model's *backlog* is the tokens of a request that are missing from its KV cache, because it has not prefilled the
+prompt or has been idle. It is *ready* for a request if it is expected to win back the time of catching up.
+"""
 
 from collections.abc import Sequence
 
 from forerun.drafting.base import DraftRequest
 from forerun.planning.search import Pick, Search
-from forerun.planning.source_stats import SourceStats
-from forerun.planning.trial import ROWS as AUDITION_ROWS
-from forerun.planning.trial import TRIALS, audition
+from forerun.planning.source_stats import ModelStats, TableStats
+from forerun.planning.trial import EXCERPT_TOKENS, GUESSED_TOKENS, run_trial
 
-# An answer is expected to go on for this many tokens more than it already has.
+Backlogs = list[int | None]
+"""A model's backlog for each request of the batch, or None for a request that it is not to draft for."""
+
+# An answer is expected to go on for as many tokens as it has so far, and this many more.
 _HORIZON = 48
+# Catching up is paid for at once and its saving is only expected, so the saving must be this many times the cost.
 _CATCH_UP_MARGIN = 1.5
+# A backlog this small adds little to the step that reads it.
 _SMALL_BACKLOG = 12
+# A model's speed is judged by the best of these lengths of chain.
+_CHAIN_LENGTHS = (0, 1, 2, 4)
+# A proven model with this hit rate is idle only because it is dear to start, so a trial would show nothing new.
+_GOOD_HIT_RATE = 0.5
+# After a probe, a model keeps no more of its budget than this share of a pass, so that probes do not come in bursts.
+_BUDGET_KEPT = 0.25
 
 
-def draft_with_a_model(
-    models: Sequence[SourceStats], tables: Sequence[SourceStats], search: Search, plain_seconds: float
-) -> None:
-    """The first that is worth a step has a text's whole tree: a second would mostly find the same tokens again."""
+def draft_with_a_model(models: Sequence[ModelStats], tables: Sequence[TableStats], search: Search) -> None:
+    """Adds the models' guesses to the search, and selects again after each step.
+
+    The first model that is worth a step drafts a request's whole tree: a second would mostly find the same tokens.
+    """
     if len(models) > 1:
-        models = sorted(models, key=lambda account: _optimistic_token_seconds(account, search, plain_seconds))
-    taken = set[int]()
-    for account in models:
+        models = sorted(models, key=lambda model: _optimistic_token_seconds(model, search))
+    taken = set[int]()  # the sequences that an earlier model has drafted for
+    for model in models:
         if len(taken) == len(search.requests):
-            account.rest()
+            model.record_idle_step()
             continue
-        while _run_step(account, search, taken, plain_seconds):
+        while _try_step(model, search, taken):
             search.select(tables)
-        if account.queries and account is not models[-1]:
-            taken |= {pick.sequence for pick in search.picks if account in search.site(pick).asked}
+        if model.step_queries and model is not models[-1]:
+            taken |= {pick.sequence for pick in search.picks if model in search.site(pick).asked}
 
 
-def _optimistic_token_seconds(account: SourceStats, search: Search, plain_seconds: float) -> float:
-    """0 for a model that is ready for none of the texts: it goes first, or it would never be probed."""
-    assert account.costs
-    backlogs, context = [account.source.backlog(request) for request in search.requests], _mean_length(search)
-    if not any(ready := _ready(account, search, backlogs, plain_seconds)):
-        return 0
-    unread = sum(backlog or 0 for backlog, is_ready in zip(backlogs, ready, strict=True) if is_ready)
-    catching_up = account.costs.seconds(1 + unread, context) - account.costs.seconds(1, context)
-    said = min(len(request.tokens) - request.prompt_length for request in search.requests)
-    return _token_seconds(account, account.hoped_rate, search, plain_seconds) + catching_up / (_HORIZON + said)
-
-
-def _run_step(account: SourceStats, search: Search, taken: set[int], plain_seconds: float) -> bool:
-    """Asks the model about every chosen node that is worth a row of it, so it checks the tables' guesses too."""
-    assert account.costs
-    requests, first = search.requests, not account.queries
-    backlogs = [None if n in taken else account.source.backlog(request) for n, request in enumerate(requests)]
+def _try_step(model: ModelStats, search: Search, taken: set[int]) -> bool:
+    """Runs a step of the model if that pays, or else perhaps a probe or a trial. Returns whether to try another."""
+    is_first = not model.step_queries
+    backlogs: Backlogs = [
+        None if sequence in taken else model.source.backlog(request) for sequence, request in enumerate(search.requests)
+    ]
     if backlogs.count(None) == len(backlogs):
-        account.decisions["skipped: it does not serve a text of this length"] += first
-        return False
-    context = _mean_length(search)
-    ready = _ready(account, search, backlogs, plain_seconds)
-    picks, gain = _worth_asking(account, search, ready, context)
-    sequences = {pick.sequence for pick in picks}
-    rows = len(picks) + sum(min(1, backlogs[sequence] or 0) for sequence in sequences)  # each has a token to catch up
-    if picks and gain > search.rate * account.costs.seconds(rows, context, len(sequences)):
-        unread = max((backlogs[pick.sequence] or 0, pick.sequence) for pick in picks)
-        if not account.proven and _is_dear(account, requests[unread[1]], unread[0], plain_seconds):
-            audition(account, requests[unread[1]], search.clock)
-            return account.proven
-        if first:
-            account.decisions["drafted"] += 1
-        _ask(account, search, picks, backlogs)
-        return True
-    if not first:
+        if is_first:
+            model.decisions["skipped: it does not serve a text of this length"] += 1
         return False
 
-    if backlogs[0] is not None and _probe(account, search, backlogs, plain_seconds):
-        return account.queries > 0
-    if not any(ready):
-        account.decisions["skipped: reading the text so far would cost more than it saves"] += 1
-    elif search.site(search.picks[0]).uncovered < 0.5:
-        account.decisions["skipped: a table was sure enough"] += 1
-    else:
-        account.decisions["skipped: right too seldom for its cost"] += 1
+    ready = _ready(model, search, backlogs)
+    picks, gain = _worth_asking(model, search, ready, search.context)
+    if picks and gain > _step_price(model, search, picks, backlogs):
+        backlog, sequence = max((backlogs[pick.sequence] or 0, pick.sequence) for pick in picks)
+        request = search.requests[sequence]
+        if not model.proven and _is_worth_a_trial(model, search, request, backlog):
+            run_trial(model, request, search.clock)
+            return model.proven
+        if is_first:
+            model.decisions["drafted"] += 1
+        _run_step(model, search, picks, backlogs)
+        return True
+
+    if not is_first:
+        return False
+    if _try_probe(model, search, backlogs):
+        return model.step_queries > 0
+    model.decisions[_reason_for_skipping(search, ready)] += 1
     return False
 
 
-def _is_dear(account: SourceStats, request: DraftRequest, backlog: int, plain_seconds: float) -> bool:
-    """Whether reading the backlog is worth an audition first. An encoder's input cannot be cut to an excerpt."""
-    assert account.costs
-    length = len(request.tokens)
-    can_audition = account.source.allows_trial and 2 * AUDITION_ROWS < backlog <= 2 * length
-    return can_audition and account.costs.seconds(backlog, length / 2) > plain_seconds / 2
+def _worth_asking(model: ModelStats, search: Search, ready: list[bool], context: float) -> tuple[list[Pick], float]:
+    """The nodes that are worth a row of the model's step, and the tokens that it is expected to gain at them.
 
-
-def _probe(account: SourceStats, search: Search, backlogs: list[int | None], plain_seconds: float) -> bool:
-    assert account.costs
-    request, backlog = search.requests[0], backlogs[0] or 0
-    if account.purse <= 0:
-        return False
-    if _is_dear(account, request, backlog, plain_seconds):
-        said = len(request.tokens) - request.prompt_length
-        # One that is known to be good, and only dear to start, has nothing to show.
-        in_doubt = not account.proven or account.rescue_rate < 0.5
-        if not in_doubt or said < TRIALS or account.purse < account.costs.hopeful_seconds(AUDITION_ROWS, 0):
-            return False
-        audition(account, request, search.clock)
-    else:
-        if account.purse < account.costs.hopeful_seconds(1 + backlog, len(request.tokens)):
-            return False
-        account.decisions["probed"] += 1
-        _ask(account, search, search.picks[:1], backlogs)
-        account.purse -= account.seconds
-    account.purse = min(account.purse, plain_seconds / 4)  # savings must not come out as a burst of probes
-    return True
-
-
-def _worth_asking(account: SourceStats, search: Search, ready: list[bool], context: float) -> tuple[list[Pick], float]:
-    """The nodes to ask about, and the tokens that their new children should add beyond the price of their rows."""
-    assert account.costs
-    own_prices, row_price = account.costs.row_prices(context), search.row_price(len(search.picks))
+    The gain is net of the rows that the new children will take in the target's pass.
+    """
+    model_row_seconds = model.costs.row_prices(context)
+    target_row_price = search.row_price(len(search.picks))
+    option_value = model.source.option_value
     picks: list[Pick] = []
     gain = 0.0
     for pick in search.picks:
         if not ready[pick.sequence] or len(pick.branch) == search.requests[pick.sequence].depth_limit:
             continue
-        if (spot := search.site(pick)).forced or account in spot.asked:
+        site = search.site(pick)
+        if site.forced or model in site.asked:
             continue
-        if account.source.goes_stepwise and pick.branch and not _has_read_parent(account, search, pick):
+        if model.source.goes_stepwise and pick.branch and not _has_seen_parent(model, search, pick):
             continue
-        worth = account.source.option_value * pick.chance * account.rescue_rate
-        if len(picks) == len(own_prices) or worth - row_price / 2 <= search.rate * own_prices[len(picks)]:
+        if len(picks) == len(model_row_seconds):
+            break
+        expected_tokens = option_value * pick.chance * model.hit_rate
+        # Only half of the target's row is charged here, since the guess need not be given one.
+        if expected_tokens - target_row_price / 2 <= search.tokens_per_second * model_row_seconds[len(picks)]:
             break
         picks.append(pick)
-        gain += max(0, worth - account.source.option_value * row_price) * spot.uncovered  # each option needs a row
+        # The model gains only where the best candidate so far is wrong, and each of its options needs a row.
+        gain += max(0, expected_tokens - option_value * target_row_price) * site.miss_chance
     return picks, gain
 
 
-def _has_read_parent(account: SourceStats, search: Search, pick: Pick) -> bool:
-    parent = search.notes[pick.sequence].spots[pick.branch[:-1]]
-    return parent.forced or account in parent.asked
+def _has_seen_parent(model: ModelStats, search: Search, pick: Pick) -> bool:
+    parent = search.states[pick.sequence].sites[pick.branch[:-1]]
+    return parent.forced or model in parent.asked
 
 
-def _mean_length(search: Search) -> float:
-    return sum(len(request.tokens) for request in search.requests) / len(search.requests)
+def _step_price(model: ModelStats, search: Search, picks: list[Pick], backlogs: Backlogs) -> float:
+    """In tokens. A backlog counts as one row, since `_catching_up_pays` has accounted for the rest of it."""
+    sequences = {pick.sequence for pick in picks}
+    rows = len(picks) + sum(min(1, backlogs[sequence] or 0) for sequence in sequences)
+    return search.tokens_per_second * model.costs.seconds(rows, search.context, len(sequences))
 
 
-def _token_seconds(account: SourceStats, chance: float, search: Search, plain_seconds: float) -> float:
-    """Under the best plain chain."""
-    assert account.costs
-    batch = len(search.requests)
-    step_seconds = account.costs.seconds(batch, _mean_length(search), batch)
-    guess_seconds = step_seconds + batch * search.row_price(batch) / search.rate
-    return min((plain_seconds + n * guess_seconds) / sum(chance**i for i in range(n + 1)) for n in (0, 1, 2, 4))
+def _run_step(model: ModelStats, search: Search, picks: list[Pick], backlogs: Backlogs) -> None:
+    """Queries the model, and learns its costs from the time that this takes."""
+    sequences = {pick.sequence for pick in picks}
+    backlog = sum(backlogs[sequence] or 0 for sequence in sequences)
+    tokens = sum(len(search.requests[sequence].tokens) for sequence in sequences)
+    context = max(0, tokens - backlog / 2) / len(sequences)  # the backlog's rows see half of it on average
+    before = model.step_seconds
+    search.query([model], picks)
+    model.record_timing(len(picks) + backlog, context, len(sequences), model.step_seconds - before)
 
 
-def _ready(account: SourceStats, search: Search, backlogs: list[int | None], plain_seconds: float) -> list[bool]:
+def _try_probe(model: ModelStats, search: Search, backlogs: Backlogs) -> bool:
+    """Spends an idle model's exploration budget on the batch's first request. Returns whether it could."""
+    request = search.requests[0]
+    backlog = backlogs[0]
+    if backlog is None or model.exploration_budget <= 0:
+        return False
+    if _is_worth_a_trial(model, search, request, backlog):
+        is_known_good = model.proven and model.hit_rate >= _GOOD_HIT_RATE
+        if is_known_good or _generated(request) < GUESSED_TOKENS:
+            return False
+        if model.exploration_budget < model.costs.optimistic_seconds(EXCERPT_TOKENS, 0):
+            return False
+        run_trial(model, request, search.clock)
+    else:
+        if model.exploration_budget < model.costs.optimistic_seconds(1 + backlog, len(request.tokens)):
+            return False
+        model.decisions["probed"] += 1
+        _run_step(model, search, search.picks[:1], backlogs)
+        model.exploration_budget -= model.step_seconds
+    model.exploration_budget = min(model.exploration_budget, _BUDGET_KEPT * search.plain_seconds)
+    return True
+
+
+def _is_worth_a_trial(model: ModelStats, search: Search, request: DraftRequest, backlog: int) -> bool:
+    """Whether catching up is so much dearer than a trial that the trial should come first."""
+    length = len(request.tokens)
+    is_mostly_encoder_input = backlog > 2 * length  # which cannot be cut to an excerpt
+    if not model.source.allows_trial or is_mostly_encoder_input or backlog <= 2 * EXCERPT_TOKENS:
+        return False
+    return model.costs.seconds(backlog, length / 2) > search.plain_seconds / 2
+
+
+def _reason_for_skipping(search: Search, ready: list[bool]) -> str:
+    if not any(ready):
+        return "skipped: prefilling the text so far would cost more than it saves"
+    if search.site(search.picks[0]).miss_chance < 0.5:
+        return "skipped: a table was sure enough"
+    return "skipped: right too seldom for its cost"
+
+
+def _ready(model: ModelStats, search: Search, backlogs: Backlogs) -> list[bool]:
     return [
-        backlog is not None and _catching_up_pays(account, search, sequence, backlog, plain_seconds)
+        backlog is not None and _catching_up_pays(model, search, sequence, backlog)
         for sequence, backlog in enumerate(backlogs)
     ]
 
 
-def _catching_up_pays(account: SourceStats, search: Search, sequence: int, backlog: int, plain_seconds: float) -> bool:
-    assert account.costs
+def _catching_up_pays(model: ModelStats, search: Search, sequence: int, backlog: int) -> bool:
     if backlog <= _SMALL_BACKLOG:
         return True
-    request, batch = search.requests[sequence], len(search.requests)
-    per_token = _token_seconds(account, account.rescue_rate, search, plain_seconds)
-    said = len(request.tokens) - request.prompt_length
-    tables_alone = (said + 1) / (search.notes[sequence].steps + 2)  # tokens for each pass
-    saving = (plain_seconds - per_token) / batch / tables_alone * min(request.depth_limit, _HORIZON + said)
-    return saving > _CATCH_UP_MARGIN * account.costs.seconds(backlog, max(0, len(request.tokens) - backlog / 2))
+    request = search.requests[sequence]
+    generated = _generated(request)
+    saving_per_pass = (search.plain_seconds - _token_seconds(model, search, model.hit_rate)) / len(search.requests)
+    # The more tokens each pass gives without the model, the fewer passes are left for it to save on.
+    tokens_per_pass = (generated + 1) / (search.states[sequence].steps + 2)
+    tokens_left = min(request.depth_limit, _HORIZON + generated)
+    saving = saving_per_pass / tokens_per_pass * tokens_left
+    context = max(0, len(request.tokens) - backlog / 2)
+    return saving > _CATCH_UP_MARGIN * model.costs.seconds(backlog, context)
 
 
-def _ask(account: SourceStats, search: Search, picks: list[Pick], backlogs: list[int | None]) -> None:
-    assert account.costs
-    sequences, before = {pick.sequence for pick in picks}, account.seconds
-    backlog = sum(backlogs[sequence] or 0 for sequence in sequences)
-    context = max(0, sum(len(search.requests[sequence].tokens) for sequence in sequences) - backlog / 2) / len(
-        sequences
+def _optimistic_token_seconds(model: ModelStats, search: Search) -> float:
+    """The key that ranks models: the seconds for each token at its optimistic hit rate, with catching up spread out.
+
+    It is 0 for a model that is ready for no request. That one goes first, or else it would never be probed.
+    """
+    backlogs = [model.source.backlog(request) for request in search.requests]
+    ready = _ready(model, search, backlogs)
+    if not any(ready):
+        return 0
+    total_backlog = sum(backlog or 0 for backlog, is_ready in zip(backlogs, ready, strict=True) if is_ready)
+    catching_up = model.costs.seconds(1 + total_backlog, search.context) - model.costs.seconds(1, search.context)
+    tokens_left = _HORIZON + min(map(_generated, search.requests))
+    return _token_seconds(model, search, model.optimistic_hit_rate) + catching_up / tokens_left
+
+
+def _token_seconds(model: ModelStats, search: Search, acceptance: float) -> float:
+    """The seconds for each token if the model drafted simple chains of the best length (Leviathan et al., 2023)."""
+    batch = len(search.requests)
+    step_seconds = model.costs.seconds(batch, search.context, batch)
+    guess_seconds = step_seconds + batch * search.row_price(batch) / search.tokens_per_second
+    return min(
+        (search.plain_seconds + length * guess_seconds) / sum(acceptance**depth for depth in range(length + 1))
+        for length in _CHAIN_LENGTHS
     )
-    search.consult([account], picks)
-    account.record_timing(len(picks) + backlog, context, len(sequences), account.seconds - before)
+
+
+def _generated(request: DraftRequest) -> int:
+    return len(request.tokens) - request.prompt_length

@@ -1,250 +1,259 @@
-"""Decides at each step which sources to ask, and how much of what they say to verify."""
+"""Decides at each step which sources to query, and how much of what they guess to verify.
+
+The rule: a draft token is verified when its expected gain exceeds its marginal cost. Both are counted in tokens.
+
+- The gain is the probability that the token is accepted, together with all the tokens before it.
+- The cost is the time that one more row adds to the target's pass, times the recent tokens per second.
+
+For example, if a row adds 2 ms and the engine has been giving 50 tokens a second, a row costs 0.1 tokens, and a guess
+is verified if it is more than 10% likely to be accepted. Rows get dearer as the batch grows, so drafts shrink under
+load. The same rule decides whether a source is worth the time that it takes to query.
+
+There are two kinds of source. A *table* looks its guesses up, one node at a time (suffix matching, token recycling).
+A *model* runs a network, and guesses at many nodes in one step (a draft model, a trained drafter, a view).
+A *plain* pass is one with no draft: it has one row for each request.
+
+`propose`, before the target's pass:
+
+1. Skip planning altogether if it has not been paying for its own time (backoff.py).
+2. Price time in tokens (throughput.py), and rows in time (costs.py).
+3. Grow the trees of the whole batch best first from the tables, until the next node does not pay (search.py).
+   calibration.py turns the sources' confidences into probabilities of acceptance.
+4. While a step of a model is expected to pay, run one at the chosen nodes and grow the trees again (model_steps.py).
+5. Now and then make the pass wider, or plain, to learn what such a pass costs (timing_probes.py).
+
+`observe`, after the pass:
+
+1. Let the sources that were queried learn from the target's output.
+2. Compare their guesses with that output, which trains the calibration and each source's hit rate (feedback.py).
+3. Learn from the pass's time, and tell the back-off whether planning paid.
+
+A source that does not pay is left idle, but for probes that come out of a small exploration budget (source_stats.py).
+Timings are kept for the next start (cost_file.py). Nothing here can change the text, which the verifier alone decides.
+"""
 
 from collections.abc import Sequence
 
-from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Outcome, Source, Step, roots
+from forerun.drafting.base import Drafter, DraftQuery, DraftRequest, FixedPlan, Source, Step, roots
 from forerun.drafting.resources import Resources
 from forerun.errors import ForerunError
 from forerun.planning.backoff import BackOff
-from forerun.planning.calibration import Calibration, Estimate
+from forerun.planning.calibration import Calibration
 from forerun.planning.cost_file import CostFile
 from forerun.planning.costs import PassCosts
+from forerun.planning.feedback import learn_from_outcome
 from forerun.planning.model_steps import draft_with_a_model
-from forerun.planning.search import Notes, Pick, Search
-from forerun.planning.source_stats import SourceStats
+from forerun.planning.search import Pick, Prices, RequestState, Search
+from forerun.planning.source_stats import ModelStats, TableStats, stats_for
+from forerun.planning.throughput import Throughput
+from forerun.planning.timing_probes import TimingProbes
 from forerun.tree import DraftTree
 
-_PACE_FADING = 0.9
-_ROW_PROBING_SHARE = 0.003
-_DRAFTS_PER_PLAIN_TIMING = 3
-_PLAIN_PASSES_PER_TIMING = 4  # learning from a pass takes time too
-_MOST_OTHER_ROWS = 64  # past this, each row costs the same
-_SURE_COPY = 0.9
-_PROMPT_ROWS = 16  # a pass with this many other rows is reading a prompt
+# Past this many rows a pass is limited by arithmetic, so each further row costs the same.
+_COMPUTE_BOUND_ROWS = 64
+# A table's guess that is likelier than this is worth leaving a CUDA-graph step for.
+_SURE_GUESS = 0.9
+# Learning from a timing takes time too, so once there are a few, only some passes of a plain run are learned from.
+_FIRST_TIMINGS = 8
+_PLAIN_PASSES_PER_TIMING = 4
+_EXPLAINED_ROWS = (1, 2, 4, 8, 16)
 
 
 class Planner(Drafter):
-    """Maximises expected tokens less the tokens that the time spent would have given at the recent rate."""
+    """Maximises a step's expected tokens, less the tokens that its time would have given at the recent rate."""
 
     def __init__(self, resources: Resources, sources: list[Source]) -> None:
         if len({source.name for source in sources}) < len(sources):
             raise ForerunError("a planner takes each kind of source once")
         self.parts = sources
         self._clock = resources.clock
-        self._accounts = [SourceStats(source) for source in sources]
-        self._tables = [account for account in self._accounts if not account.costs]
-        self._models = [account for account in self._accounts if account.costs]
-        self._costs = PassCosts(resources.target_cost_hint())
-        self._file = CostFile(resources.cost_file(), self._costs, self._models)
-        self._lend_scale()
+        self._most_children: int | None = None
+
+        self._stats = [stats_for(source) for source in sources]
+        self._tables = [stats for stats in self._stats if isinstance(stats, TableStats)]
+        self._models = [stats for stats in self._stats if isinstance(stats, ModelStats)]
+        self._target_costs = PassCosts(resources.target_cost_hint())
+        self._cost_file = CostFile(resources.cost_file(), self._target_costs, self._models)
+        self._scale_model_costs()
         self._calibration = Calibration()
-        self._nap = BackOff()
-        self._children: int | None = None  # the most that a node may have
-        self._notes: dict[DraftRequest, Notes] = {}
-        self._search: Search | None = None
-        self._plain_seconds = 0.0
-        self._crowded = 0.0  # the share of recent passes that read a prompt too
-        self._row_purse = 0.0  # in plain passes
-        self._recent_tokens = self._recent_passes = 1.0  # time is counted in plain passes, which load does not change
-        self._steps = self._plain_steps = self._rows = self._drafted_since_plain = self._other_rows = 0
+        self._throughput = Throughput()
+        self._timing_probes = TimingProbes(self._target_costs)
+        self._backoff = BackOff()
+        self._request_states: dict[DraftRequest, RequestState] = {}
+
+        # These describe the current step.
+        self._search: Search | None = None  # from `propose` until `observe`
+        self._plain_seconds = 0.0  # what a plain pass of this batch would take
+        self._other_rows = 0  # rows in the pass that belong to no tree, such as a prefill's
+
+        # These are totals since the start.
+        self._steps = 0
+        self._plain_steps = 0
+        self._rows = 0
+
+    def share_pass(self, rows: int) -> None:
+        self._other_rows = min(rows, _COMPUTE_BOUND_ROWS)
+        self._throughput.record_other_rows(rows)
+
+    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
+        if any(request.sampler.constraint or request.prediction for request in requests):
+            self._backoff.resume()  # a grammar or a prediction may give sure guesses at any step
+        if self._backoff.skip_step():
+            self._count_step(len(requests), len(requests))
+            return roots(requests)
+
+        search = self._start_search(requests)
+        self._probe_idle_tables(search)
+        search.select(self._tables)
+        draft_with_a_model(self._models, self._tables, search)
+        if not self._other_rows:  # a pass with other rows is not timed, so it cannot be a probe
+            self._timing_probes.widen_if_due(search, self._tables, self._backoff.period)
+            if self._timing_probes.needs_plain_pass(search):
+                return roots(requests)
+        return search.trees()
+
+    def observe(self, step: Step) -> None:
+        search = self._search
+        self._search = None
+        if search is None:
+            if not self._backoff.skipping:  # nothing was proposed, as in a prefill
+                self._teach_sources(self._stats, step)
+            return
+
+        start = self._clock()
+        self._teach_sources([stats for stats in self._stats if stats.step_queries], step)
+        row_price = search.row_price(len(search.requests))
+        for outcome in step.outcomes:
+            if state := self._request_states.get(outcome.subject):
+                learn_from_outcome(outcome, state, self._calibration, row_price, self._plain_seconds)
+        for stats in self._stats:
+            stats.close_step(self._plain_seconds * self._backoff.period)
+        rows = sum(len(outcome.tree) for outcome in step.outcomes)
+        self._count_step(len(step.outcomes), rows)
+        if step.pass_seconds is not None and step.outcomes:
+            self._learn_from_timing(step, rows, step.pass_seconds)
+
+        planning_seconds = self._clock() - start + step.draft_seconds
+        paid = _planning_paid(step, row_price, search.tokens_per_second * planning_seconds)
+        self._backoff.record(paid, planning_seconds / self._plain_seconds)
+
+    def finish(self, request: DraftRequest) -> None:
+        super().finish(request)
+        if state := self._request_states.pop(request, None):
+            self._calibration.carry_over(state.corrections)
+        if not self._request_states:
+            self._backoff.resume()  # the next request may be another kind of text
+        self._cost_file.save_if_due()
 
     def keep_to_chains(self) -> None:
-        self._children = 1
+        self._most_children = 1
 
     def fixed_plan(self) -> FixedPlan | None:
         return FixedPlan(self._models[0].source, None) if len(self._models) == 1 else None
 
     def should_leave_fixed_plan(self, requests: Sequence[DraftRequest]) -> bool:
-        def is_sure(request: DraftRequest) -> bool:
-            sources = (account.source for account in self._tables if account.source.serves(request))
-            answers = (source.guess([DraftQuery(request, ())], 1)[0] for source in sources)
-            return request.depth_limit > 0 and any(own.chances and own.chances[0] > _SURE_COPY for own in answers)
-
-        return all(map(is_sure, requests))
-
-    def share_pass(self, rows: int) -> None:
-        self._other_rows = min(rows, _MOST_OTHER_ROWS)
-        self._crowded += (1 - _PACE_FADING) * ((rows >= _PROMPT_ROWS) - self._crowded)
-
-    def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
-        if any(request.sampler.constraint or request.prediction for request in requests):
-            self._nap.wake()  # sure guesses may come at any step
-        if self._nap.skip_step():
-            self._steps += 1
-            self._plain_steps += 1
-            self._rows += len(requests)
-            return roots(requests)
-        notes = [self._fresh_notes(request) for request in requests]
-        batch = len(requests)
-        context = sum(len(request.tokens) for request in requests) / batch
-        self._plain_seconds = self._costs.seconds(batch, context, batch)
-        prices = self._costs.row_prices(context)
-        # A token that would have come in a pass that reads a prompt anyway saves only its row.
-        riding = min(self._plain_seconds, batch * prices[_MOST_OTHER_ROWS])
-        usual = self._plain_seconds + min(self._crowded, 0.6) * (riding - self._plain_seconds)
-        speed_up = self._recent_tokens / self._recent_passes
-        # If drafting has been losing time, the estimates behind it are too hopeful, so time is priced higher.
-        rate = (speed_up if speed_up > 1 else max(speed_up, 0.75) ** -2) * batch / usual
-        prices = prices[self._other_rows :]
-        search = Search(
-            requests, notes, self._calibration, self._clock, prices, self._plain_seconds, rate, self._children
-        )
-        self._search = search
-        self._probe_tables(search)
-        search.select(self._tables)
-        draft_with_a_model(self._models, self._tables, search, self._plain_seconds)
-        if not self._other_rows:  # a shared pass is not timed
-            self._probe_rows(search, context)
-            if self._needs_a_plain_timing(search, context):
-                return roots(requests)
-        return search.trees()
-
-    def observe(self, step: Step) -> None:
-        search, self._search = self._search, None
-        if search is None and self._nap.napping:
-            return
-        begin = self._clock()
-        self._observe(step, search)
-        if search:
-            thinking = self._clock() - begin + step.draft_seconds
-            gained = sum(len(outcome.said) - 1 for outcome in step.outcomes)
-            # Under load a right guess saves little more than its row costs, which may not cover the planning.
-            paid = gained * (1 - search.row_price(len(search.requests))) > search.rate * thinking * (
-                len(step.outcomes) > 1
-            )
-            self._nap.record(paid, thinking / self._plain_seconds)
-
-    def _observe(self, step: Step, search: Search | None) -> None:
-        for account in self._accounts:
-            if account.queries or search is None:  # a source that is resting does not learn either
-                start = self._clock()
-                account.source.observe(step)
-                account.seconds += self._clock() - start
-        if search is None:
-            return
-        for outcome in step.outcomes:
-            self._learn(outcome, search.row_price(len(search.requests)))
-        for account in self._accounts:
-            account.close_step(self._plain_seconds * (1 + self._nap.length))
-        batch, rows = len(step.outcomes), sum(len(outcome.tree) for outcome in step.outcomes)
-        followed_a_draft = self._drafted_since_plain > 0
-        self._steps += 1
-        self._plain_steps += rows == batch
-        self._rows += rows
-        if step.pass_seconds is None or not batch:
-            return
-        self._drafted_since_plain = self._drafted_since_plain + 1 if rows > batch else 0
-        if (
-            rows > batch
-            or followed_a_draft
-            or self._plain_steps % _PLAIN_PASSES_PER_TIMING == 1
-            or self._costs.timings < 8
-        ):
-            context = sum(outcome.length for outcome in step.outcomes) / batch
-            self._costs.observe(rows, context, batch, step.pass_seconds)
-            self._plain_seconds = self._costs.seconds(batch, context, batch)
-            self._lend_scale()
-        # Catching up and hiccups say nothing of the rate from here on.
-        seconds = step.pass_seconds + min(step.draft_seconds, 2 * self._plain_seconds)
-        said = sum(len(outcome.subject.tokens) - outcome.length for outcome in step.outcomes) / batch
-        self._recent_tokens = _PACE_FADING * self._recent_tokens + said
-        self._recent_passes = _PACE_FADING * self._recent_passes + seconds / self._plain_seconds
-
-    def finish(self, request: DraftRequest) -> None:
-        super().finish(request)
-        if notes := self._notes.pop(request, None):
-            self._calibration.carry_over(notes.trust)
-        if not self._notes:
-            self._nap.wake()
-        self._file.save_if_due()
+        return all(self._a_table_is_sure(request) for request in requests)
 
     def explain(self) -> list[str]:
-        sizes = (1, 2, 4, 8, 16)
-        prices = ", ".join(f"{self._costs.seconds(rows, 0) * 1e3:.1f}" for rows in sizes)
+        costs = self._target_costs
+        sizes = ", ".join(map(str, _EXPLAINED_ROWS))
+        milliseconds = ", ".join(f"{costs.seconds(rows, 0) * 1e3:.1f}" for rows in _EXPLAINED_ROWS)
         lines = [
-            f"A pass of {', '.join(map(str, sizes))} rows costs about {prices} ms, from {self._costs.timings} timings.",
+            f"A pass of {sizes} rows costs about {milliseconds} ms, from {costs.timings} timings.",
             f"Drafting paid in {self._steps - self._plain_steps} of {self._steps} steps, "
             f"with {self._rows / max(1, self._steps):.1f} rows a pass.",
         ]
-        for account in (account for account in self._accounts if account.served):
-            cost = account.costs.seconds(1, 0) if account.costs else account.ask_seconds
-            lines.append(
-                f"{account.name} costs {cost * 1e3:.2f} ms a {'step' if account.costs else 'guess'} and took "
-                f"{account.total_seconds:.2f} s in all. It has the token {account.rescue_rate:.0%} of the times that "
-                f"{'the tables' if account.costs else 'other tables'} lack it."
-            )
-            lines += [f"  In {count} of the steps: {decision}." for decision, count in account.decisions.most_common()]
+        for stats in self._stats:
+            if stats.has_served:
+                lines += stats.explain()
         return lines
 
-    def _lend_scale(self) -> None:
-        for account in self._accounts:
-            if account.costs:
-                account.costs.borrow_scale(self._costs)
+    def _start_search(self, requests: Sequence[DraftRequest]) -> Search:
+        """Prices this step's time and rows, and keeps the search for `observe`."""
+        batch = len(requests)
+        context = sum(len(request.tokens) for request in requests) / batch
+        self._plain_seconds = self._target_costs.seconds(batch, context, batch)
+        row_seconds = self._target_costs.row_prices(context)
+        rate = self._throughput.tokens_per_second(batch, self._plain_seconds, row_seconds[_COMPUTE_BOUND_ROWS])
+        prices = Prices(self._plain_seconds, row_seconds[self._other_rows :], rate)
+        states = [self._fresh_state(request) for request in requests]
+        self._search = Search(requests, states, context, prices, self._calibration, self._clock, self._most_children)
+        return self._search
 
-    def _fresh_notes(self, request: DraftRequest) -> Notes:
-        notes = self._notes.get(request) or self._notes.setdefault(request, Notes(self._calibration.first_trust()))
-        notes.spots = {}
-        return notes
+    def _fresh_state(self, request: DraftRequest) -> RequestState:
+        """The request's state, without the guesses of its last step."""
+        state = self._request_states.get(request)
+        if state is None:
+            state = RequestState(self._calibration.first_corrections())
+            self._request_states[request] = state
+        state.sites = {}
+        return state
 
-    def _probe_tables(self, search: Search) -> None:
-        """A guess need not be verified to be judged: the pass gives the true token at the root anyway."""
-        for account in self._tables:
-            served = next((n for n, request in enumerate(search.requests) if account.source.serves(request)), None)
-            account.served |= served is not None
-            if served is None or account.is_worth_asking(1 / search.rate, False):
+    def _probe_idle_tables(self, search: Search) -> None:
+        """Queries at one root each table that does not pay, as far as its exploration budget allows.
+
+        Its guess needs no row to be judged, since the pass gives the true token after the root anyway.
+        """
+        for table in self._tables:
+            sequence = next((at for at, request in enumerate(search.requests) if table.source.serves(request)), None)
+            if sequence is None:
                 continue
-            probing = account.purse >= account.ask_seconds
-            account.decisions["probed" if probing else "rested: right too seldom for its cost"] += 1
-            if probing:
-                account.purse -= account.ask_seconds
-                search.consult([account], [Pick(-1.0, served, (), "")])
+            table.has_served = True
+            if table.is_worth_querying(1 / search.tokens_per_second, continues_its_guess=False):
+                continue
+            if table.exploration_budget >= table.query_seconds:
+                table.decisions["probed"] += 1
+                table.exploration_budget -= table.query_seconds
+                search.query([table], [Pick.root(sequence)])
+            else:
+                table.decisions["rested: right too seldom for its cost"] += 1
 
-    def _probe_rows(self, search: Search, context: float) -> None:
-        """Plain passes say nothing of what rows cost, so a long run of them is broken by a wider one."""
-        batch = len(search.requests)
-        if len(search.picks) > batch:
-            self._row_purse = min(0, self._row_purse)
-            return
-        self._row_purse += _ROW_PROBING_SHARE * (1 + self._nap.length)
-        price = self._costs.seconds(batch + 2, context, batch) / self._plain_seconds - 1
-        if self._row_purse > min(max(price, 0.1), 0.5):
-            search.select(self._tables, at_least=batch + 2)
-            self._row_purse -= max(price, 0.1) * (len(search.picks) > batch)
-
-    def _needs_a_plain_timing(self, search: Search, context: float) -> bool:
-        """While it is in doubt whether drafts beat plain passes at all, some passes must be plain to tell."""
-        rows, batch = len(search.picks), len(search.requests)
-        if rows == batch or self._drafted_since_plain < _DRAFTS_PER_PLAIN_TIMING:
+    def _a_table_is_sure(self, request: DraftRequest) -> bool:
+        if request.depth_limit <= 0:
             return False
-        # The doubt counts for more the longer that no plain pass has been seen, since its estimate may be wrong too.
-        doubt = self._costs.doubt_of_rows(rows, context, batch) * (1 + self._drafted_since_plain / 8)
-        dearest = self._costs.seconds(rows, context, batch) / self._plain_seconds + doubt
-        return sum(pick.chance for pick in search.picks) / batch < dearest
+        for table in self._tables:
+            if table.source.serves(request):
+                (guesses,) = table.source.guess([DraftQuery(request, ())], 1)
+                if guesses.chances and guesses.chances[0] > _SURE_GUESS:
+                    return True
+        return False
 
-    def _learn(self, outcome: Outcome, row_price: float) -> None:
-        if (notes := self._notes.get(outcome.subject)) is None:
-            return
-        notes.steps += 1
-        said = outcome.said
-        for depth, token in enumerate(said):
-            if not (spot := notes.spots.get(tuple(said[:depth]))) or not spot.asked or spot.forced:
-                continue
-            if spot.estimate:
-                self._calibration.learn(spot.estimate, token, notes.trust)
-            if spot.from_tables and spot.from_tables is not spot.estimate:
-                self._calibration.learn(spot.from_tables, token, {})
-            found = False
-            for account in spot.asked:
-                if account.costs and _offers(spot.from_tables, token, row_price):
-                    continue
-                guesses = spot.evidence.get(account.name)
-                has_it = guesses is not None and token in guesses.tokens
-                right = guesses is not None and token == guesses.tokens[0]
-                if account.costs or not found:
-                    account.record(right or (has_it and _offers(spot.estimate, token, row_price)), self._plain_seconds)
-                found = found or right
+    def _teach_sources(self, learners: Sequence[TableStats | ModelStats], step: Step) -> None:
+        """The time that a source takes to learn counts towards its cost."""
+        for stats in learners:
+            start = self._clock()
+            stats.source.observe(step)
+            stats.step_seconds += self._clock() - start
+
+    def _count_step(self, batch: int, rows: int) -> None:
+        self._steps += 1
+        self._rows += rows
+        if rows == batch:
+            self._plain_steps += 1
+
+    def _learn_from_timing(self, step: Step, rows: int, pass_seconds: float) -> None:
+        batch = len(step.outcomes)
+        in_a_plain_run = rows == batch and not self._timing_probes.drafts_since_plain
+        self._timing_probes.record_pass(had_draft=rows > batch)
+        is_due = self._plain_steps % _PLAIN_PASSES_PER_TIMING == 1 or self._target_costs.timings < _FIRST_TIMINGS
+        if is_due or not in_a_plain_run:
+            context = sum(outcome.length for outcome in step.outcomes) / batch
+            self._target_costs.observe(rows, context, batch, pass_seconds)
+            self._plain_seconds = self._target_costs.seconds(batch, context, batch)
+            self._scale_model_costs()
+        tokens = sum(len(outcome.subject.tokens) - outcome.length for outcome in step.outcomes)
+        self._throughput.record_step(tokens / batch, pass_seconds, step.draft_seconds, self._plain_seconds)
+
+    def _scale_model_costs(self) -> None:
+        for model in self._models:
+            model.costs.scale_hint_like(self._target_costs)
 
 
-def _offers(estimate: Estimate | None, token: int, row_price: float) -> bool:
-    """Whether the token was likely enough to be given a row, even some way down a tree."""
-    return estimate is not None and any(t == token and c > max(0.15, 2 * row_price) for c, t, _ in estimate.candidates)
+def _planning_paid(step: Step, row_price: float, planning_price: float) -> bool:
+    """For a single request, any accepted guess counts as paying. Both prices are in tokens.
+
+    Under load an accepted guess saves little more than its row costs, so the savings must cover the planning too.
+    """
+    accepted = sum(len(outcome.said) - 1 for outcome in step.outcomes)
+    saved = accepted * (1 - row_price)
+    return saved > (planning_price if len(step.outcomes) > 1 else 0)

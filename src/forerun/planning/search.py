@@ -1,4 +1,4 @@
-"""One step's search: which nodes are worth a row, given what the sources have said so far."""
+"""One step's best-first search for the nodes that are worth a row of the target's pass."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -6,144 +6,201 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, roots
-from forerun.planning.calibration import Calibration, Estimate, Trust
-from forerun.planning.source_stats import SourceStats
+from forerun.planning.calibration import Calibration, Corrections, Estimate
+from forerun.planning.source_stats import SourceStats, TableStats
 from forerun.tree import Branch, DraftTree
 
-GUESSES = 8
-_OWN_RATE_WEIGHT = 0.9  # a little under 1, since the next step may not be so easy
-_LEAST_CHANCE = 0.004  # a row always costs something here in Python
+GUESSES = 8  # from each source at each node; later ones are hardly ever accepted
+_LEAST_ROW_PRICE = 0.004  # in tokens; a row that is free to the target still costs some time in Python
+_MOST_CHANCE = 0.999  # so that a child always ranks below its parent
+_STEP_RATE_WEIGHT = 0.9  # a little under 1, since the next step may not be as easy as this one
 
 
 @dataclass(slots=True)
-class Spot:
-    """What is known of the token after one branch."""
+class Site:
+    """What is known in this step about the token that follows one node."""
 
-    asked: list[SourceStats] = field(default_factory=list)
-    evidence: dict[str, Guesses] = field(default_factory=dict)
-    estimate: Estimate | None = None
-    from_tables: Estimate | None = None  # before any model spoke
-    forced: bool = False  # the grammar allows one token, so no source is asked
+    asked: list[SourceStats] = field(default_factory=list)  # the sources that were queried here, in order
+    evidence: dict[str, Guesses] = field(default_factory=dict)  # by name, from those that had a guess
+    estimate: Estimate | None = None  # from all of the evidence
+    tables_estimate: Estimate | None = None  # from the evidence before any model was queried
+    forced: bool = False  # the grammar allows only one token, so no source is queried
 
     @property
-    def uncovered(self) -> float:
-        return 1 - self.estimate.candidates[0][0] if self.estimate and self.estimate.candidates else 1
+    def miss_chance(self) -> float:
+        """The probability that the best candidate so far is wrong."""
+        if self.estimate is None or not self.estimate.candidates:
+            return 1
+        best_chance, _, _ = self.estimate.candidates[0]
+        return 1 - best_chance
 
 
 @dataclass(slots=True)
-class Notes:
+class RequestState:
     """What the planner holds about one request."""
 
-    trust: Trust
-    spots: dict[Branch, Spot] = field(default_factory=dict)  # of this step
-    steps: int = 0
+    corrections: Corrections
+    sites: dict[Branch, Site] = field(default_factory=dict)  # of this step
+    steps: int = 0  # that have been planned for it
 
 
 class Pick(NamedTuple):
-    cost: float  # minus the chance of reaching the node, so that a heap gives the likeliest first
-    sequence: int
+    """A node of one request's tree."""
+
+    negative_chance: float  # of the target reaching it; negated so that a min-heap gives the likeliest first
+    sequence: int  # the request's index in the batch
     branch: Branch
-    origin: str
+    origin: str  # the name of the source that was surest of its token
+
+    @staticmethod
+    def root(sequence: int) -> "Pick":
+        return Pick(-1.0, sequence, (), "")
 
     @property
     def chance(self) -> float:
-        return -self.cost
+        return -self.negative_chance
+
+
+class Prices(NamedTuple):
+    plain_seconds: float  # of a pass over the roots alone
+    row_seconds: list[float]  # item n is the cost of adding a row to n rows of trees; they never fall
+    tokens_per_second: float  # what a second would give if it were spent on decoding as usual
 
 
 class Search:
-    """Time is priced in tokens: `rate` is what a second would give if it were spent on decoding as usual."""
+    """Guesses are kept in the requests' sites, so `select` can run again cheaply after a model has added its own."""
 
     def __init__(
         self,
         requests: Sequence[DraftRequest],
-        notes: Sequence[Notes],
+        states: Sequence[RequestState],
+        context: float,
+        prices: Prices,
         calibration: Calibration,
         clock: Callable[[], float],
-        row_prices: list[float],
-        plain_seconds: float,
-        rate: float,
-        children: int | None = None,
+        most_children: int | None,
     ) -> None:
-        self.requests, self.notes, self.rate = requests, notes, rate
-        self._calibration, self.clock, self._row_prices = calibration, clock, row_prices
-        self._plain_seconds, self._children = plain_seconds, children
-        self.picks: list[Pick] = []  # the roots, and then the chosen nodes from the likeliest down
+        self.requests = requests
+        self.states = states
+        self.context = context  # the mean length of the requests
+        self.plain_seconds = prices.plain_seconds
+        self.tokens_per_second = prices.tokens_per_second
+        self.clock = clock
+        self.picks: list[Pick] = []  # the roots, and then the selected nodes from the likeliest down
+        self._row_seconds = prices.row_seconds
+        self._calibration = calibration
+        self._most_children = most_children
+
+    @property
+    def has_draft(self) -> bool:
+        return len(self.picks) > len(self.requests)
 
     def row_price(self, rows: int) -> float:
-        """Of one more row, in tokens."""
-        return max(_LEAST_CHANCE, self.rate * self._row_prices[min(rows, len(self._row_prices) - 1)])
+        """The marginal cost, in tokens, of adding a row to `rows` rows."""
+        seconds = self._row_seconds[min(rows, len(self._row_seconds) - 1)]
+        return max(_LEAST_ROW_PRICE, self.tokens_per_second * seconds)
 
-    def select(self, tables: Sequence[SourceStats], at_least: int = 0) -> None:
-        """Chooses afresh, across the whole batch. Tables are asked about a node when it is chosen."""
-        heap = [Pick(-1.0, sequence, (), "") for sequence in range(len(self.requests))]
-        sizes, self.picks = [0] * len(heap), []
-        floor = 0 if at_least else self.row_price(len(heap))
-        expected, seconds = 0.0, self._plain_seconds
-        while heap:
-            pick = heapq.heappop(heap)
-            cost, sequence, branch, origin = pick
-            request = self.requests[sequence]
-            rows = len(self.picks)
-            if branch and rows >= len(self._row_prices):
-                break
-            price = self._row_prices[rows] if branch else 0
-            # In an easy stretch this step's own rate is the one to beat: the next would get these tokens cheaply too.
-            if (
-                branch
-                and rows >= at_least
-                and -cost <= max(self.row_price(rows), _OWN_RATE_WEIGHT * price * expected / seconds)
-            ):
-                break
-            if sizes[sequence] > request.node_limit:
-                continue
-            sizes[sequence] += 1
-            self.picks.append(pick)
-            expected, seconds = expected - cost, seconds + price
-            if len(branch) == request.depth_limit:
-                continue
-            spot = self.site(pick)
-            budget = -cost / self.rate
-            unasked = (a for a in tables if not spot.forced and a not in spot.asked and a.source.serves(request))
-            if worthwhile := [a for a in unasked if a.is_worth_asking(budget, a.name == origin)]:
-                self.consult(worthwhile, [pick])
-            for chance, token, origin in spot.estimate.candidates[: self._children] if spot.estimate else ():
-                if -cost * chance <= floor:
+    def select(self, tables: Sequence[TableStats], least_rows: int = 0) -> None:
+        """Replaces `picks`: takes the likeliest node of the whole batch for as long as it pays for its row.
+
+        The tables are queried at each node that is taken. The first `least_rows` are taken whether or not they pay.
+        """
+        batch = len(self.requests)
+        frontier = [Pick.root(sequence) for sequence in range(batch)]  # a heap
+        tree_sizes = [0] * batch
+        # Rows only get dearer, so a node that cannot pay for the first one need not join the frontier.
+        least_chance = 0 if least_rows else self.row_price(batch)
+        expected_tokens = 0.0
+        pass_seconds = self.plain_seconds
+        self.picks = []
+        while frontier:
+            pick = heapq.heappop(frontier)
+            chance = -pick.negative_chance
+            row_seconds = 0.0  # a root's row is part of the plain pass
+            if pick.branch:
+                rows = len(self.picks)
+                if rows >= len(self._row_seconds):
                     break
-                if token not in request.end_tokens:  # the pass gives it anyway, and nothing follows it
-                    heapq.heappush(heap, Pick(cost * min(chance, 0.999), sequence, (*branch, token), origin))
+                row_seconds = self._row_seconds[rows]
+                # In an easy stretch this step's own rate is the one to beat, since the next step would get these
+                # tokens cheaply too.
+                price_at_step_rate = _STEP_RATE_WEIGHT * row_seconds * expected_tokens / pass_seconds
+                if rows >= least_rows and chance <= max(self.row_price(rows), price_at_step_rate):
+                    break
+            request = self.requests[pick.sequence]
+            if tree_sizes[pick.sequence] > request.node_limit:
+                continue
+            tree_sizes[pick.sequence] += 1
+            self.picks.append(pick)
+            expected_tokens += chance
+            pass_seconds += row_seconds
+            if len(pick.branch) != request.depth_limit:
+                self._expand(pick, tables, frontier, least_chance)
 
-    def site(self, pick: Pick) -> Spot:
-        spots = self.notes[pick.sequence].spots
-        if (spot := spots.get(pick.branch)) is None:
-            spot = spots[pick.branch] = Spot()
+    def site(self, pick: Pick) -> Site:
+        """The site after a node, which is made on first use."""
+        sites = self.states[pick.sequence].sites
+        site = sites.get(pick.branch)
+        if site is None:
+            site = Site()
+            sites[pick.branch] = site
             constraint = self.requests[pick.sequence].sampler.constraint
-            if constraint and (token := constraint.forced(pick.branch)) is not None:
-                spot.forced, spot.estimate = True, Estimate([(1.0, token, "grammar")], {}, {})
-        return spot
+            forced_token = constraint.forced(pick.branch) if constraint else None
+            if forced_token is not None:
+                site.forced = True
+                site.estimate = Estimate([(1.0, forced_token, "grammar")], {}, {})
+        return site
 
-    def consult(self, accounts: Sequence[SourceStats], picks: Sequence[Pick]) -> None:
-        queries, spots = (
-            [DraftQuery(self.requests[pick.sequence], pick.branch) for pick in picks],
-            list(map(self.site, picks)),
-        )
-        for account in accounts:
+    def query(self, sources: Sequence[SourceStats], picks: Sequence[Pick]) -> None:
+        """Asks each source about all of the nodes, charges it for the time, and updates the nodes' sites."""
+        queries = [DraftQuery(self.requests[pick.sequence], pick.branch) for pick in picks]
+        sites = [self.site(pick) for pick in picks]
+        for stats in sources:
             start = self.clock()
-            for spot, guesses in zip(spots, account.source.guess(queries, GUESSES), strict=True):
-                spot.asked.append(account)
+            for site, guesses in zip(sites, stats.source.guess(queries, GUESSES), strict=True):
+                site.asked.append(stats)
                 if guesses.tokens:
-                    spot.evidence[account.name] = guesses
-            account.seconds += self.clock() - start
-            account.queries += len(queries)
-        for pick, query, spot in zip(picks, queries, spots, strict=True):
-            if spot.evidence and not spot.forced:
-                trust = self.notes[pick.sequence].trust
-                spot.estimate = self._calibration.estimate(spot.evidence, query.request.sampler.greedy, trust)
-                if not any(account.costs for account in spot.asked):
-                    spot.from_tables = spot.estimate
+                    site.evidence[stats.name] = guesses
+            stats.step_seconds += self.clock() - start
+            stats.step_queries += len(queries)
+        for pick, site in zip(picks, sites, strict=True):
+            if site.evidence and not site.forced:
+                greedy = self.requests[pick.sequence].sampler.greedy
+                corrections = self.states[pick.sequence].corrections
+                site.estimate = self._calibration.estimate(site.evidence, greedy, corrections)
+                if not any(stats.is_model for stats in site.asked):
+                    site.tables_estimate = site.estimate
 
     def trees(self) -> list[DraftTree]:
         trees = roots(self.requests)
         for pick in self.picks[len(trees) :]:
             tree = trees[pick.sequence]
-            tree.add(tree.branches.index(pick.branch[:-1]), pick.branch[-1], pick.chance, pick.origin)
+            parent = tree.branches.index(pick.branch[:-1])
+            tree.add(parent, pick.branch[-1], pick.chance, pick.origin)
         return trees
+
+    def _expand(self, pick: Pick, tables: Sequence[TableStats], frontier: list[Pick], least_chance: float) -> None:
+        """Queries the tables that are worth it at a node, and pushes the node's likely children on the frontier."""
+        negative_chance, sequence, branch, origin = pick
+        chance = -negative_chance
+        request = self.requests[sequence]
+        site = self.site(pick)
+        if not site.forced:
+            saved_seconds = chance / self.tokens_per_second
+            worthwhile = [
+                table
+                for table in tables
+                if table not in site.asked
+                and table.source.serves(request)
+                and table.is_worth_querying(saved_seconds, continues_its_guess=table.name == origin)
+            ]
+            if worthwhile:
+                self.query(worthwhile, [pick])
+        if site.estimate is None:
+            return
+        for token_chance, token, source in site.estimate.candidates[: self._most_children]:
+            if chance * token_chance <= least_chance:
+                break
+            if token not in request.end_tokens:  # the pass gives an end token anyway, and nothing follows it
+                child_chance = chance * min(token_chance, _MOST_CHANCE)
+                heapq.heappush(frontier, Pick(-child_chance, sequence, (*branch, token), source))
