@@ -18,7 +18,7 @@ from tiny import END, Scripted, chain_of
 
 from forerun import Engine, Sampling
 from forerun.api.call import Caller, Service
-from forerun.api.chat import ChatCall
+from forerun.api.openai.routes import CHAT
 from forerun.verifying.keyed import Keyed
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -91,7 +91,7 @@ def dictated_chat(folder, text, body, step=8):
     """The whole reply and the events, from a model that says `text` if its grammar lets it, `step` tokens a pass."""
     source = Scripted([])
     engine = Engine(folder, chain_of(source, step - 1) if step > 1 else "off")
-    call = ChatCall(Service(decoder_of(engine), "model", Sampling()), {"messages": HELLO, **body}, Caller())
+    call, writer = CHAT.open(Service(decoder_of(engine), "model", Sampling()), {"messages": HELLO, **body}, Caller())
     (request,) = call.requests
     source.text = [*request.tokens, *models_of(engine).model.tokenizer.encode_all([text])[0], END]
 
@@ -108,5 +108,10 @@ def dictated_chat(folder, text, body, step=8):
     while not request.finished:
         run_step(engine)
     assert request.output, request.error
-    events = [*call.opening(), *call.read_new()]
-    return call.whole(), events, models_of(engine).model.tokenizer.decode(request.tokens[: request.prompt_length])
+    events = chunks_so_far(call, writer)
+    prompt = models_of(engine).model.tokenizer.decode(request.tokens[: request.prompt_length])
+    return writer.whole(call.result()), events, prompt
+
+
+def chunks_so_far(call, writer):
+    return [*writer.opening(), *(chunk for event in call.events() for chunk in writer.chunks(event))]

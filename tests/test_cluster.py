@@ -21,10 +21,11 @@ from serving import serving
 
 from forerun.api.call import Caller
 from forerun.api.errors import ApiError
+from forerun.api.openai.routes import CHAT
 from forerun.cluster.shares import share
 from forerun.cluster.spread import Spread
 from forerun.errors import ForerunError
-from forerun.server.host import Ticket
+from forerun.server.host import Frame, Ticket
 from forerun.server.prefixes import prefix_of
 from forerun.server.resuming import Sent
 
@@ -255,7 +256,7 @@ def test_replicas_that_can_never_start_are_refused():
 def test_a_router_sees_common_prefixes_of_one_owner_and_no_text():
     def prefix(content, key="", **others):
         body = json.dumps({"messages": [{"role": "user", "content": content}], **others})
-        return prefix_of(Ticket(True, body.encode(), Caller(key)), b"secret")
+        return prefix_of(Ticket(CHAT, body.encode(), Caller(key)), b"secret")
 
     first, second = prefix("a" * 1000 + "x" * 300), prefix("a" * 1000 + "y" * 300, seed=1)
     assert first[:7] == second[:7] and first[7] != second[7] and not any(map(str.isascii, first))
@@ -264,7 +265,7 @@ def test_a_router_sees_common_prefixes_of_one_owner_and_no_text():
 
 def test_a_stream_resumes_in_any_interleaving_and_never_with_other_text():
     def events(*pairs):
-        return [json.dumps({"choices": [{"index": index, "text": text}]}) for index, text in pairs]
+        return [Frame(text, choice, token_id=ord(text)) for choice, text in pairs]
 
     sent = Sent()
     assert len(sent.fresh(events((0, "a"), (0, "b"), (1, "c")))) == 3

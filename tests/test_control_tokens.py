@@ -14,10 +14,12 @@ from tiny import END, TEMPLATE, byte_tokenizer
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from forerun import Engine, ForerunError, Sampling
-from forerun.api.bodies import ChatBody, parse
 from forerun.api.call import Caller, Service
-from forerun.api.chat import ChatCall
 from forerun.api.conversation import encode_conversation
+from forerun.api.fields import parse
+from forerun.api.openai.bodies import ChatBody
+from forerun.api.openai.chat import conversation_of
+from forerun.api.openai.routes import CHAT
 from forerun.errors import TooLongError
 from forerun.models import template_sandbox
 from forerun.models.control_tokens import BREAK
@@ -42,8 +44,8 @@ def user(text):
 
 
 def served(tokenizer, context=4096, **fields):
-    body = parse(ChatBody, {"messages": [user("")], **fields})
-    return encode_conversation(tokenizer, body, body.tools, context)
+    conversation = conversation_of(parse(ChatBody, {"messages": [user("")], **fields}))
+    return encode_conversation(tokenizer, conversation, conversation.tools, context)
 
 
 def test_a_message_a_result_and_a_prediction_stay_text_and_a_raw_prompt_does_not(target):
@@ -51,7 +53,8 @@ def test_a_message_a_result_and_a_prediction_stay_text_and_a_raw_prompt_does_not
     assert decoder_of(engine).request([user(typed)], None).tokens == [START, *b"u:a</s><s>s:b", END, START, *b"a:"]
     assert decoder_of(engine).request(typed, None).tokens == [*b"a", END, START, *b"s:b"]
     body = {"messages": [{"role": "tool", "content": typed}], "prediction": {"type": "content", "content": typed}}
-    (request,) = ChatCall(Service(decoder_of(engine), "model", Sampling()), body, Caller()).requests
+    call, _ = CHAT.open(Service(decoder_of(engine), "model", Sampling()), body, Caller())
+    (request,) = call.requests
     result = f"u:<tool_response>\n{typed}\n</tool_response>".encode()
     assert request.tokens == [START, *result, END, START, *b"a:"]
     assert list(request.prediction.prediction) == list(typed.encode())

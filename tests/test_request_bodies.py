@@ -7,16 +7,16 @@ import pytest
 from engines import decoder_of
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import HELLO
+from serving import HELLO, chunks_so_far
 
 from forerun import Engine, ForerunError, Sampling
-from forerun.api import bodies, limits
-from forerun.api.bodies import ChatBody, CompletionBody
+from forerun.api import limits
 from forerun.api.call import Caller, Service
-from forerun.api.chat import ChatCall
-from forerun.api.completions import CompletionCall
 from forerun.api.errors import ApiError, as_api_error
+from forerun.api.fields import parse
 from forerun.api.json_counts import outside_strings
+from forerun.api.openai.bodies import ChatBody, CompletionBody
+from forerun.api.openai.routes import CHAT, COMPLETIONS, OPENAI
 from forerun.server.host import Ticket
 from forerun.server.json_text import encode_in_slices, parse_body
 from forerun.server.prefixes import prefix_of
@@ -58,17 +58,22 @@ TOOLS = {
     "tool_choice": {"type": "function", "function": {"name": "f"}},
 }
 GOOD_BODIES = [
-    (ChatCall, {"messages": HELLO, **SHARED, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}}),
-    (ChatCall, {"messages": HELLO, **FORMAT}),
-    (ChatCall, TOOLS),
-    (CompletionCall, {"prompt": ["a", [1, 2]], **SHARED, "echo": True, "logprobs": 1}),
-    (CompletionCall, {"prompt": "a", "regex": "a+"}),
+    (CHAT, {"messages": HELLO, **SHARED, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}}),
+    (CHAT, {"messages": HELLO, **FORMAT}),
+    (CHAT, TOOLS),
+    (COMPLETIONS, {"prompt": ["a", [1, 2]], **SHARED, "echo": True, "logprobs": 1}),
+    (COMPLETIONS, {"prompt": "a", "regex": "a+"}),
 ]
 
 
 @pytest.fixture(scope="module")
 def service(tiny):
     return Service(decoder_of(Engine(tiny(max_position_embeddings=2048), threads=1)), "model", Sampling(max_tokens=3))
+
+
+def call_to(route, service, body, key=""):
+    call, _ = route.open(service, body, Caller(key))
+    return call
 
 
 def places_in(value):
@@ -80,24 +85,24 @@ def places_in(value):
 @st.composite
 def spoiled_bodies(draw):
     """A good body with a few values replaced, at any depth, or added."""
-    kind, good = draw(st.sampled_from(GOOD_BODIES))
+    route, good = draw(st.sampled_from(GOOD_BODIES))
     body = json.loads(json.dumps(good))
-    fields = (ChatBody if kind is ChatCall else CompletionBody).model_fields
+    fields = (ChatBody if route is CHAT else CompletionBody).model_fields
     for _ in range(draw(st.integers(1, 2))):
         places = [*places_in(body), *((body, name) for name in fields)]
         holder, key = places[draw(st.integers(0, len(places) - 1))]
         holder[key] = draw(SCALARS | JSON)
-    return kind, body
+    return route, body
 
 
-def status_of(service, kind, data):
+def status_of(service, route, data):
     """Takes a call through its first few steps, as the server would."""
     loop = service.decoder.loop
-    prefix_of(Ticket(kind is ChatCall, data, Caller()), b"secret")
+    prefix_of(Ticket(route, data, Caller()), b"secret")
     try:
-        call = kind(service, parse_body(data), Caller())
+        call, writer = route.open(service, parse_body(data), Caller())
     except ForerunError as error:
-        json.dumps(as_api_error(error).body())
+        json.dumps(OPENAI.error_body(as_api_error(error)))
         return as_api_error(error).status
     for request in call.requests:
         loop.add(request)
@@ -107,26 +112,27 @@ def status_of(service, kind, data):
     for request in call.requests:
         request.cancelled = True
     loop.settle()
-    json.dumps([*call.opening(), *call.read_new(), *call.closing()], allow_nan=False)
+    json.dumps([*chunks_so_far(call, writer), *writer.closing(call.result())], allow_nan=False)
     if finished:
-        assert encode_in_slices(call.whole()) == json.dumps(call.whole(), allow_nan=False)
+        reply = writer.whole(call.result())
+        assert encode_in_slices(reply) == json.dumps(reply, allow_nan=False)
     return max([as_api_error(request.error).status for request in call.requests if request.error], default=200)
 
 
-@pytest.mark.parametrize(("kind", "body"), GOOD_BODIES)
-def test_the_bodies_that_are_spoiled_are_good(service, kind, body):
-    assert status_of(service, kind, json.dumps(body).encode()) == 200
+@pytest.mark.parametrize(("route", "body"), GOOD_BODIES)
+def test_the_bodies_that_are_spoiled_are_good(service, route, body):
+    assert status_of(service, route, json.dumps(body).encode()) == 200
 
 
 @given(spoiled_bodies())
 def test_any_value_in_any_field_gives_a_reply_or_a_4xx(service, case):
-    kind, body = case
-    assert status_of(service, kind, json.dumps(body).encode()) < 500
+    route, body = case
+    assert status_of(service, route, json.dumps(body).encode()) < 500
 
 
-@given(st.sampled_from([ChatCall, CompletionCall]), st.binary(max_size=20) | JSON.map(json.dumps).map(str.encode))
-def test_any_bytes_give_a_4xx(service, kind, data):
-    assert 400 <= status_of(service, kind, data) < 500
+@given(st.sampled_from([CHAT, COMPLETIONS]), st.binary(max_size=20) | JSON.map(json.dumps).map(str.encode))
+def test_any_bytes_give_a_4xx(service, route, data):
+    assert 400 <= status_of(service, route, data) < 500
 
 
 @given(st.lists(st.text('"\\{[,:a', max_size=6), max_size=4))
@@ -149,7 +155,7 @@ def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(monkeypatch, e
 def test_the_values_in_past_calls_are_counted_before_they_are_parsed(service, monkeypatch):
     def chat(arguments):
         calls = [{"function": {"name": "f", "arguments": json.dumps(arguments)}}] * 2
-        ChatCall(service, {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *HELLO]}, Caller())
+        call_to(CHAT, service, {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *HELLO]})
 
     with pytest.raises(ForerunError, match="longer than the context"):
         chat({"text": "," * 2**17})
@@ -163,7 +169,7 @@ def test_many_prompts_do_not_each_keep_a_copy_of_the_schema(service):
     held = []
     for count in (1, 1, 33):  # the first call compiles it
         tracemalloc.start()
-        call = CompletionCall(service, {"prompt": ["a"] * count, "response_format": response_format}, Caller())
+        call = call_to(COMPLETIONS, service, {"prompt": ["a"] * count, "response_format": response_format})
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert held[2] - held[1] < 2 * call.held_bytes()
@@ -171,7 +177,7 @@ def test_many_prompts_do_not_each_keep_a_copy_of_the_schema(service):
 
 def test_too_many_messages_are_refused_before_any_is_checked():
     with pytest.raises(ApiError, match="messages: it has more than 16,384"):
-        bodies.parse(ChatBody, {"messages": [{"role": "user", "audio": "refused if it is reached"}] * 20_000})
+        parse(ChatBody, {"messages": [{"role": "user", "audio": "refused if it is reached"}] * 20_000})
 
 
 @pytest.mark.parametrize(
@@ -180,7 +186,7 @@ def test_too_many_messages_are_refused_before_any_is_checked():
         ({"prompt": [1] * 1000, "echo": True, "logprobs": 20, "n": 128}, "more than 1,000,000 log-probabilities"),
         ({"prompt": [[1] * 1000] * 64, "echo": True, "logprobs": 20}, "more than 1,000,000 log-probabilities"),
         ({"logprobs": 20, "n": 128, "max_tokens": 1000}, "more than 1,000,000 log-probabilities"),
-        ({"logit_bias": {"0" * zeros + str(t): 1 for zeros in range(9) for t in range(258)}, "n": 128}, "logit_bias's"),
+        ({"logit_bias": {str(token): 1 for token in range(2049)}, "n": 128}, "logit_bias's"),
         ({"logit_bias": {"1": 101}}, "from -100 to 100"),
         ({"stop_token_ids": [1] * 65}, "more than 64"),
         ({"response_format": {"type": "json_schema", "schema": {}}}, 'write response_format as .*"json_schema": {"sch'),
@@ -190,23 +196,23 @@ def test_too_many_messages_are_refused_before_any_is_checked():
 )
 def test_a_refusal_names_its_limit_or_the_way_out(service, fields, cause):
     with pytest.raises(ApiError, match=cause):
-        CompletionCall(service, {"prompt": "a", **fields}, Caller())
+        call_to(COMPLETIONS, service, {"prompt": "a", **fields})
 
 
 def test_an_answer_with_no_max_tokens_ends_at_the_limit_on_logprobs(service):
     unbounded = Service(service.decoder, "model", Sampling())
-    call = ChatCall(unbounded, {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}, Caller())
+    call = call_to(CHAT, unbounded, {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20})
     assert {request.longest - request.prompt_length for request in call.requests} == {limits.LOGPROBS // 128 // 21}
 
 
 def test_a_seed_of_minus_one_is_random(service):
-    calls = [CompletionCall(service, {"prompt": "a", "seed": seed}, Caller()) for seed in (-1, -1, 1, 1)]
+    calls = [call_to(COMPLETIONS, service, {"prompt": "a", "seed": seed}) for seed in (-1, -1, 1, 1)]
     assert len({call.requests[0].sampler.noise_key for call in calls}) == 3
 
 
 def test_the_tenant_is_the_key_whatever_the_salt(service):
     def tenant(key, salt):
-        return CompletionCall(service, {"prompt": "a", "cache_salt": salt}, Caller(key)).requests[0].tenant
+        return call_to(COMPLETIONS, service, {"prompt": "a", "cache_salt": salt}, key).requests[0].tenant
 
     assert tenant("secret", "") == tenant("secret", "salt") != tenant("other", "")
     assert "secret" not in tenant("secret", "")

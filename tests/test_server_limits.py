@@ -19,6 +19,7 @@ from forerun import Engine, Sampling
 from forerun.api import limits
 from forerun.api.call import Caller, Service
 from forerun.api.errors import ApiError
+from forerun.api.openai.routes import COMPLETIONS
 from forerun.sampling import grammar_pool, grammar_worker
 from forerun.server.host import Ticket
 from forerun.server.lanes import Lanes
@@ -138,7 +139,7 @@ async def hosting(service, places, **options):
     host, calls = LocalHost(service, ["model"], places, **options), []
 
     async def start(key, body):
-        calls.append(host.answer(Ticket(False, json.dumps(body).encode(), Caller(key))))
+        calls.append(host.answer(Ticket(COMPLETIONS, json.dumps(body).encode(), Caller(key))))
         await anext(calls[-1])
         return calls[-1]
 
@@ -190,7 +191,7 @@ def test_when_unread_replies_outgrow_their_memory_the_largest_is_ended(service, 
             with pytest.raises(ApiError, match="calls in flight fill"):
                 async for _ in large:
                     pass
-            assert '"length"' in [event async for part in small for event in part.events][-1]
+            assert '"length"' in "".join([frame.text async for part in small for frame in part.frames])
             with pytest.raises(ApiError, match="calls in flight fill"):
                 await start("", {"prompt": [1] * 100_000, "n": 2})
 

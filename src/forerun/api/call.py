@@ -1,50 +1,52 @@
-"""What chat and text completions share: options in, and usage and figures out."""
+"""One call of the API: from a neutral request to the engine's requests, and from their tokens to neutral events."""
 
 import hashlib
 import json
 import secrets
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
 
 from forerun.api import limits
-from forerun.api.bodies import Body
+from forerun.api.choices import ChatBuilder, ChoiceBuilder, RawBuilder
+from forerun.api.conversation import encode_conversation
 from forerun.api.errors import ApiError
+from forerun.api.events import Prompt, Result, TokenEvent, Usage
+from forerun.api.request import Conversation, GenerationRequest, Json, RawPrompts
+from forerun.api.splitter import Splitter
+from forerun.api.tools import allowed_tools, reply_rules
 from forerun.drafting.tracking import Tracker
 from forerun.engine.decoder import Decoder
 from forerun.engine.extras import Extras
 from forerun.engine.request import Request
-from forerun.engine.results import Chunk
 from forerun.errors import EngineError, ForerunError, TooLongError
-from forerun.models.reasoning import Thinking
+from forerun.models.control_tokens import TOOL_MARKERS
+from forerun.models.reader import check_prompt
+from forerun.models.reasoning import Thinking, find_thinking
 from forerun.sampling.constraint import Grammar
 from forerun.sampling.defaults import with_options
+from forerun.sampling.grammar import answer_rules
 from forerun.sampling.grammar_pool import MOST_HELD
 from forerun.sampling.options import Sampling
 
-Json = dict[str, Any]
-
-_SAME_NAMES = {
-    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "stop_token_ids"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "top_h", "typical_p"),
-}
 _NO_GRAMMAR: Json = {"json_mode": False, "json_schema": None, "regex": None}
 _MOST_SIBLINGS = 8  # that draft for one sample, so that its cost does not grow with n
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_SAMPLE_STRIDE = 2**32  # above any batch's count of rows, so that each sample of each row has its own noise
 # What a call holds in memory, roughly.
 _REQUEST_BYTES = 8192
 _PROMPT_TOKEN_BYTES = 16  # for each choice
 _PREDICTED_TOKEN_BYTES = 700  # in the tracker's tables
 _BIAS_BYTES = 16
 _ENTRY_BYTES = 500  # a generated token or a log-probability, as an object and in the reply
+_ECHOED_TOKENS_PER_ENTRY = 32  # their text costs about as much as one log-probability
 
 
 @dataclass(frozen=True)
 class Service:
+    """The model that answers, and the sampling that a request starts from."""
+
     decoder: Decoder
     model_name: str
     defaults: Sampling
@@ -53,7 +55,7 @@ class Service:
 
 @dataclass(frozen=True)
 class Caller:
-    """It holds all that is left to chance, so that another process can give the same reply."""
+    """Who calls, and all that is left to chance, so that another process can give the same reply."""
 
     key: str = ""
     row: int = 0  # in a batch
@@ -67,32 +69,58 @@ class Caller:
         return _digest(self.key) if self.key else ""
 
 
-class Call(ABC):
-    """One body's requests, and its reply."""
+class Call:
+    """Has one of the engine's requests for each choice. Add `requests` to the loop, then read `events` or `result`.
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    Making one raises ForerunError if the request cannot be answered.
+    """
 
-    def __init__(self, service: Service, body: Body, caller: Caller) -> None:
+    def __init__(self, service: Service, asked: GenerationRequest, caller: Caller) -> None:
         self.requests: list[Request] = []
-        self.stream = body.stream
-        self._service, self._body, self._caller = service, body, caller
-        self._model, self._context = service.decoder.models.model, service.decoder.context
+        self.stream = asked.stream
+        self._service = service
+        self._asked = asked
+        self._caller = caller
+        self._model = service.decoder.models.model
         self._tokenizer = self._model.tokenizer
-        self._reasoning_tokens = 0
+        self._context = service.decoder.context
+        self._echoes = isinstance(asked.input, RawPrompts) and asked.input.echo
+        self._prefill_only = isinstance(asked.input, RawPrompts) and asked.input.prefill_only
+        self._builders: list[ChoiceBuilder] = []  # one for each request
         self._grammars: list[tuple[Grammar, str]] = []  # each with the field that it came from
         self._most_logprobs = 0  # that the requests so far may give
-        self._entries_per_token = 1
         self._fixed_bytes = 0
-        scope = json.dumps([caller.key, body.cache_salt])
+
+        is_private = caller.key or asked.cache_salt
         self._extras = Extras(
-            owner=_digest(scope) if caller.key or body.cache_salt else "",
+            owner=_digest(json.dumps([caller.key, asked.cache_salt])) if is_private else "",
             tenant=caller.tenant,
-            speculate=self._speculates(),
-            prediction=self._prediction(),
-            ignore_end=body.ignore_eos,
+            speculate=asked.speculate,
+            prediction=self._track_prediction(),
+            ignore_end=asked.ignore_eos,
         )
+        sampling = self._sampling()
+        self._entries_per_token = 1 + (sampling.logprobs or 0)
+        if isinstance(asked.input, Conversation):
+            self._add_conversation(asked.input, sampling)
+        else:
+            self._add_raw_prompts(asked.input, sampling)
+
+    def events(self) -> Iterator[TokenEvent]:
+        """Takes the tokens that have come since the last time. It never waits."""
+        for request, builder in zip(self.requests, self._builders, strict=True):
+            while request.unread:
+                event = builder.add(request.unread.popleft())
+                if event.finish_reason:
+                    event.speculation = self._speculation([request])
+                yield event
+
+    def result(self) -> Result:
+        """For when every request has finished. It takes any tokens that `events` has not."""
+        for _ in self.events():
+            pass
+        choices = [builder.build() for builder in self._builders]
+        return Result(choices, self._usage(), self._speculation(self.requests))
 
     @property
     def has_grammars(self) -> bool:
@@ -115,10 +143,11 @@ class Call(ABC):
 
     def entries(self) -> int:
         """The size of the reply so far, in tokens and log-probabilities."""
-        return sum(r.generated * self._entries_per_token + self._prompt_entries(r) for r in self.requests)
+        generated = sum(request.generated for request in self.requests)
+        return generated * self._entries_per_token + sum(map(self._prompt_entries, self.requests))
 
     def unread_entries(self) -> int:
-        """Those of them that `read_new` has yet to give."""
+        """Those of them that `events` has yet to give."""
         entries = 0
         for request in self.requests:
             unread = len(request.unread)
@@ -129,97 +158,114 @@ class Call(ABC):
 
     def held_bytes(self) -> int:
         """An estimate of its memory outside the engine's caches."""
-        predicted = len(tracker.prediction) if (tracker := self._extras.prediction) else 0
+        tracker = self._extras.prediction
+        predicted = len(tracker.prediction) if tracker else 0
         return self._fixed_bytes + predicted * _PREDICTED_TOKEN_BYTES + self.entries() * _ENTRY_BYTES
 
-    def opening(self) -> Iterator[Json]:
-        return iter(())
-
-    def read_new(self) -> Iterator[Json]:
-        """The stream's events for the tokens that have come since the last time."""
-        for index, request in enumerate(self.requests):
-            while request.unread:
-                choices = self._read(index, chunk := request.unread.popleft())
-                if chunk.guessed_by and choices:
-                    choices[0]["guessed_by"] = chunk.guessed_by
-                events = [self._event(index, choice) for choice in choices]
-                if chunk.output:
-                    events[-1]["speculation"] = self._figures([request])
-                yield from events
-
-    def closing(self) -> Iterator[Json]:
-        if self._body.stream_options.include_usage:
-            yield self._envelope(self.chunk_object, []) | {"usage": self._usage()}
-
-    def whole(self) -> Json:
-        """Once every request has finished."""
-        for _ in self.read_new():
-            pass
-        choices = [{"index": index, **self._whole_choice(index)} for index in range(len(self.requests))]
-        reply = self._envelope(self.whole_object, choices)
-        return reply | {"usage": self._usage(), "speculation": self._figures(self.requests)}
-
-    @abstractmethod
-    def _read(self, index: int, chunk: Chunk) -> list[Json]: ...
-
-    @abstractmethod
-    def _whole_choice(self, index: int) -> Json: ...
-
     def _prompt_entries(self, request: Request) -> int:
-        """What the prompt adds to a choice."""
-        return 0
+        """What an echoed prompt adds to a choice."""
+        if not self._echoes:
+            return 0
+        scores = len(request.prompt_logprobs) * self._entries_per_token
+        return request.prompt_length // _ECHOED_TOKENS_PER_ENTRY + scores
 
-    def _sampling(self, **own: Any) -> Sampling:
-        body = self._body
-        chosen = {name: value for name in _SAME_NAMES if (value := getattr(body, name)) is not None}
-        if body.top_k is not None:
-            chosen["top_k"] = max(0, body.top_k)
-        if body.logit_bias is not None:
-            chosen["logit_bias"] = _by_token(body.logit_bias)
-        if (form := body.response_format) and form.type == "json_schema":
-            if form.json_schema is None:
-                raise ApiError("response_format.json_schema is required", "response_format.json_schema")
-            limits.check_schema("response_format.json_schema.schema", form.json_schema.schema_)
-            chosen["json_schema"] = form.json_schema.schema_
-        elif form:
-            chosen["json_mode"] = form.type == "json_object"
-        if chosen.keys() & _NO_GRAMMAR:
+    def _track_prediction(self) -> Tracker | None:
+        if not self._asked.prediction:
+            return None
+        try:
+            tokens = self._tokenizer.encode_answer(self._asked.prediction, self._context)
+        except TooLongError:
+            tokens = []
+        if not 0 < len(tokens) <= self._context:
+            raise ApiError(f"prediction is longer than the context of {self._context} tokens: shorten it", "prediction")
+        return Tracker(tokens)
+
+    def _sampling(self) -> Sampling:
+        chosen = dict(self._asked.sampling)
+        if chosen.get("json_schema") is not None:
+            limits.check_schema(self._asked.schema_param, chosen["json_schema"])
+        if chosen.keys() & _NO_GRAMMAR.keys():  # a grammar replaces the default one, of whatever kind
             chosen = _NO_GRAMMAR | chosen
-        return with_options(self._service.defaults, chosen | own)
+        if self._prefill_only:
+            chosen["max_tokens"] = 1
+        return with_options(self._service.defaults, chosen)
 
-    def _compile(self, rules: str | None, thinking: Thinking | None, param: str | None = None) -> Grammar | None:
+    def _add_conversation(self, conversation: Conversation, sampling: Sampling) -> None:
+        tools = allowed_tools(conversation)
+        prompt = encode_conversation(self._tokenizer, conversation, tools, self._context)
+        check_prompt(prompt, self._model.vocab_size, self._context)
+        thinking = find_thinking(self._tokenizer, prompt, chat=True)
+        rules = reply_rules(tools, conversation.tool_choice, sampling, self._tokenizer)
+        grammar = self._make_grammar(rules, thinking, "tools" if tools else self._asked.grammar_param)
+
+        # The splitter must see these, so they stay in the text even if they are special tokens.
+        markers = list(TOOL_MARKERS) if tools else []
+        if thinking:
+            markers += [thinking.opening, thinking.closing]
+        special_ids = self._tokenizer.special_ids
+        marker_ids = frozenset(special_ids[marker] for marker in markers if marker in special_ids)
+
+        extras = replace(self._extras, grammar=grammar, markers=marker_ids)
+        names = [tool.name for tool in tools]
+        parallel = conversation.tool_choice.parallel
+        for index, request in enumerate(self._add_samples(prompt, sampling, extras)):
+            splitter = Splitter(thinking, names)
+            self._builders.append(ChatBuilder(index, request, splitter, parallel, self._caller.reply_id))
+
+    def _add_raw_prompts(self, raw: RawPrompts, sampling: Sampling) -> None:
+        extras = replace(self._extras, score_prompt=raw.echo and sampling.logprobs is not None)
+        rules = answer_rules(sampling)
+        if sampling.json_schema:  # the rules hold it now, and each prompt's options would have their own copy
+            sampling = replace(sampling, json_schema={})
+        grammars: dict[Thinking | None, Grammar | None] = {}
+        for given in raw.prompts:
+            if isinstance(given, list):  # so that millions of ids are refused before each is looked at
+                check_prompt(given, self._model.vocab_size, self._context)
+            tokens = self._tokenizer.encode(given, self._context)
+            check_prompt(tokens, self._model.vocab_size, self._context)
+            thinking = find_thinking(self._tokenizer, tokens, chat=False)
+            if thinking not in grammars:
+                grammars[thinking] = self._make_grammar(rules, thinking, self._asked.grammar_param)
+            text = given if isinstance(given, str) else self._tokenizer.decode(tokens, keep_special=True)
+            prompt = Prompt(text, tokens, logprobs=())
+            for request in self._add_samples(tokens, sampling, replace(extras, grammar=grammars[thinking])):
+                self._builders.append(RawBuilder(len(self._builders), request, prompt, raw.prefill_only))
+
+    def _make_grammar(self, rules: str | None, thinking: Thinking | None, param: str) -> Grammar | None:
         if not rules:
             return None
-        param = param or ("regex" if self._body.regex else "response_format")
+        compile_now = not self._service.defers_grammars
         with _blaming(param):
-            grammar = Grammar(self._model, rules, thinking, self._extras.owner, not self._service.defers_grammars)
+            grammar = Grammar(self._model, rules, thinking, self._extras.owner, compile_now)
         self._grammars.append((grammar, param))
         return grammar
 
-    def _add_samples(self, prompt: list[int], sampling: Sampling, extras: Extras) -> None:
-        biases = len(self._body.logit_bias or ())
-        if biases * (len(self.requests) + self._body.n) > limits.BIASES:
+    def _add_samples(self, prompt: list[int], sampling: Sampling, extras: Extras) -> list[Request]:
+        """Adds one prompt's `n` requests, and returns them."""
+        n = self._asked.n
+        biases = len(self._asked.sampling.get("logit_bias", ()))
+        if biases * (len(self.requests) + n) > limits.BIASES:
             message = f"logit_bias's entries times the choices come to more than {limits.BIASES:,}: ask for fewer"
             raise ApiError(message, "logit_bias")
         sampling = self._fit_logprobs(len(prompt), sampling, extras.score_prompt)
-        self._fixed_bytes += self._body.n * (_REQUEST_BYTES + len(prompt) * _PROMPT_TOKEN_BYTES + biases * _BIAS_BYTES)
-        samples = []
+        self._fixed_bytes += n * (_REQUEST_BYTES + len(prompt) * _PROMPT_TOKEN_BYTES + biases * _BIAS_BYTES)
         if sampling.seed is None:
             sampling = replace(sampling, seed=self._caller.seed + len(self.requests))
-        for number in range(self._body.n):
-            own = replace(extras, sample_index=self._caller.row + (number << 32))
-            samples.append(self._service.decoder.request(prompt, sampling, own))
+        samples = []
+        for number in range(n):
+            sample_extras = replace(extras, sample_index=self._caller.row + number * _SAMPLE_STRIDE)
+            samples.append(self._service.decoder.request(prompt, sampling, sample_extras))
+        sibling_count = min(n - 1, _MOST_SIBLINGS)
         for number, sample in enumerate(samples):  # earlier samples are ahead, so they come first
-            others = (samples[number - back] for back in range(1, min(len(samples), _MOST_SIBLINGS + 1)))
-            sample.siblings = [other.tokens for other in others]
+            sample.siblings = [samples[number - back].tokens for back in range(1, sibling_count + 1)]
         self.requests += samples
+        return samples
 
     def _fit_logprobs(self, prompt_length: int, sampling: Sampling, scores_prompt: bool) -> Sampling:
         """Counts one prompt's log-probabilities against the limit, which also ends an answer with no max_tokens."""
         if sampling.logprobs is None:
             return sampling
-        self._entries_per_token = sampling.logprobs + 1
-        per_position = self._entries_per_token * self._body.n
+        per_position = self._entries_per_token * self._asked.n
         scored = prompt_length if scores_prompt else 0
         room = (limits.LOGPROBS - self._most_logprobs) // per_position - scored
         longest = min(sampling.max_tokens or self._context, self._context - prompt_length)
@@ -233,78 +279,50 @@ class Call(ABC):
         self._most_logprobs += (scored + longest) * per_position
         return sampling
 
-    def _speculates(self) -> bool:
-        if not isinstance(asked := self._body.speculate, bool):
-            recipe = self._service.decoder.name
-            raise ApiError(f"speculate must be true or false: the server's recipe is {recipe}", "speculate")
-        return asked
+    def _generated_tokens(self, requests: Sequence[Request]) -> int:
+        return 0 if self._prefill_only else sum(request.generated for request in requests)
 
-    def _prediction(self) -> Tracker | None:
-        if not (self._body.prediction and self._body.prediction.content):
-            return None
-        try:
-            tokens = self._tokenizer.encode_answer(self._body.prediction.content, self._context)
-        except TooLongError:
-            tokens = []
-        if not 0 < len(tokens) <= self._context:
-            raise ApiError(f"prediction is longer than the context of {self._context} tokens: shorten it", "prediction")
-        return Tracker(tokens)
-
-    def _event(self, index: int, choice: Json) -> Json:
-        event = self._envelope(self.chunk_object, [{"index": index, "logprobs": None, "finish_reason": None, **choice}])
-        return event | {"usage": None} if self._body.stream_options.include_usage else event
-
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        caller, model = self._caller, self._service.model_name
-        own_id = f"{self.id_prefix}-{caller.reply_id}"
-        return {"id": own_id, "object": kind, "created": caller.created, "model": model, "choices": choices}
-
-    def _said(self, request: Request) -> int:
-        return request.generated
-
-    def _usage(self) -> Json:
-        prompts = [request.stats for request in self.requests[:: self._body.n]]
-        read, said = sum(stats.prompt_tokens for stats in prompts), sum(map(self._said, self.requests))
-        accepted = predicted = 0
+    def _usage(self) -> Usage:
+        first_samples = self.requests[:: self._asked.n]
+        predicted = accepted = 0
         if tracker := self._extras.prediction:
-            predicted = len(tracker.prediction) * len(self.requests)
-            accepted = sum(tracker.count_matched(r.tokens[r.prompt_length :]) for r in self.requests)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": said,
-            "total_tokens": read + said,
-            "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)},
-            "completion_tokens_details": {
-                "reasoning_tokens": self._reasoning_tokens,
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": predicted - accepted,
-            },
-        }
+            for request in self.requests:
+                predicted += len(tracker.prediction)
+                accepted += tracker.count_matched(request.tokens[request.prompt_length :])
+        return Usage(
+            prompt_tokens=sum(request.stats.prompt_tokens for request in first_samples),
+            cached_tokens=sum(request.stats.cached_tokens for request in first_samples),
+            generated_tokens=self._generated_tokens(self.requests),
+            reasoning_tokens=sum(builder.reasoning_tokens for builder in self._builders),
+            accepted_prediction_tokens=accepted,
+            rejected_prediction_tokens=predicted - accepted,
+        )
 
-    def _figures(self, requests: Sequence[Request]) -> Json:
-        stats = [request.stats for request in requests]
-        sources: dict[str, dict[str, int]] = {}
-        for each in stats:
-            for source, drafted in each.drafted_by.items():
-                counts = sources.setdefault(source, {"drafted": 0, "accepted": 0})
-                counts["drafted"] += sum(drafted)
-                counts["accepted"] += sum(each.accepted_by.get(source, ()))
+    def _speculation(self, requests: Sequence[Request]) -> Json:
+        all_stats = [request.stats for request in requests]
+        drafters: dict[str, dict[str, int]] = {}
+        for stats in all_stats:
+            for name, drafted_by_depth in stats.drafted_by.items():
+                counts = drafters.setdefault(name, {"drafted": 0, "accepted": 0})
+                counts["drafted"] += sum(drafted_by_depth)
+                counts["accepted"] += sum(stats.accepted_by.get(name, ()))
         return {
             "recipe": self._service.decoder.name if self._extras.speculate else "off",
             "guarantee": self._service.decoder.loop.verifier.guarantee,
-            "tokens": sum(map(self._said, requests)),
-            "passes": sum(each.passes for each in stats),
-            "drafted": sum(each.drafted for each in stats),
-            "accepted": sum(each.accepted for each in stats),
-            "preemptions": sum(each.preemptions for each in stats),
-            "drafters": sources,
-            "first_token_seconds": min(each.first_token_seconds for each in stats),
-            "decode_seconds": max(each.decode_seconds for each in stats),
+            "tokens": self._generated_tokens(requests),
+            "passes": sum(stats.passes for stats in all_stats),
+            "drafted": sum(stats.drafted for stats in all_stats),
+            "accepted": sum(stats.accepted for stats in all_stats),
+            "preemptions": sum(stats.preemptions for stats in all_stats),
+            "drafters": drafters,
+            "first_token_seconds": min(stats.first_token_seconds for stats in all_stats),
+            "decode_seconds": max(stats.decode_seconds for stats in all_stats),
         }
 
 
 @contextmanager
 def _blaming(param: str) -> Iterator[None]:
+    """Names the client's field in any mistake that is found within."""
     try:
         yield
     except EngineError:
@@ -315,14 +333,3 @@ def _blaming(param: str) -> Iterator[None]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
-
-
-def _by_token(biases: Mapping[str, float]) -> dict[int, float]:
-    try:
-        return {int(token): bias for token, bias in biases.items()}
-    except ValueError:
-        raise ApiError('logit_bias must map token ids to numbers, as in {"50": -100}', "logit_bias") from None

@@ -7,15 +7,15 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from forerun.api.bodies import ChatBody, Message, PastCall, Tool
 from forerun.api.errors import ApiError
 from forerun.api.json_counts import VALUE_MARKS, count_marks, outside_strings
+from forerun.api.request import Conversation, Json, Message, Tool, ToolCall
 from forerun.errors import ForerunError, TooLongError
 from forerun.models.chat_template import ChatTemplate
 from forerun.models.control_tokens import MOST_VALUES
 from forerun.models.tokenizer import Tokenizer, check_message_count
 
-Turn = dict[str, Any]
+Turn = dict[str, Any]  # a message in the form that chat templates expect
 
 # For a model whose template says nothing of tools. The tags are Hermes's, which most models have met.
 _TOOL_INSTRUCTIONS = """You can call these functions:
@@ -29,21 +29,21 @@ To call one, write its name and arguments as JSON between tags:
 </tool_call>"""
 
 
-def encode_conversation(tokenizer: Tokenizer, body: ChatBody, tools: Sequence[Tool], context: int) -> list[int]:
+def encode_conversation(
+    tokenizer: Tokenizer, conversation: Conversation, tools: Sequence[Tool], context: int
+) -> list[int]:
+    """`tools` are those that the model is told of."""
     if tokenizer.chat_template is None:
         raise ApiError("the model has no chat template: use /v1/completions, or an instruct model", "messages")
-    if taken := body.chat_template_kwargs.keys() & {"messages", "tools"}:
-        raise ApiError(f"chat_template_kwargs cannot set {min(taken)}: it has its own field", "chat_template_kwargs")
-    check_message_count(len(body.messages), context)
-    _check_past_arguments(body.messages)
-    turns = [_turn(message, number) for number, message in enumerate(body.messages)]
-    described = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools]
-    variables = {**body.chat_template_kwargs, "tools": described or None}
-    if (template := tokenizer.tool_template) and (tools or any("tool_calls" in turn for turn in turns)):
-        return tokenizer.encode_chat(turns, variables, template.render, context)
-    return tokenizer.encode_chat(
-        turns, variables, partial(_render_with_tools_as_text, tokenizer.chat_template), context
-    )
+    check_message_count(len(conversation.messages), context)
+    _check_past_arguments(conversation.messages)
+    turns = list(map(_turn, conversation.messages))
+    variables = {**conversation.template_variables, "tools": list(map(_described_tool, tools)) or None}
+    uses_tools = tools or any(message.tool_calls for message in conversation.messages)
+    if uses_tools and tokenizer.tool_template:
+        return tokenizer.encode_chat(turns, variables, tokenizer.tool_template.render, context)
+    render = partial(_render_with_tools_as_text, tokenizer.chat_template)
+    return tokenizer.encode_chat(turns, variables, render, context)
 
 
 def _render_with_tools_as_text(
@@ -67,20 +67,26 @@ def _render_with_tools_as_text(
         return template.render([{**first, "content": f"{instructions}\n\n{first['content']}"}, *later], variables)
 
 
-def _turn(message: Message, number: int) -> Turn:
-    if message.content is None and message.role != "assistant":
-        raise ApiError(f"messages[{number}].content is required", f"messages[{number}].content")
-    turn = message.model_dump(exclude_none=True, include={"name", "reasoning_content", "tool_call_id"})
-    turn["role"] = "system" if message.role == "developer" else message.role
-    turn["content"] = message.content or message.refusal or ""
+def _turn(message: Message) -> Turn:
+    optional = {"name": message.name, "reasoning_content": message.reasoning, "tool_call_id": message.tool_call_id}
+    turn = _without_none(optional) | {"role": message.role, "content": message.content}
     if message.tool_calls:
         turn["tool_calls"] = list(map(_past_call, message.tool_calls))
     return turn
 
 
+def _described_tool(tool: Tool) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": _without_none(function)}
+
+
+def _without_none(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _check_past_arguments(messages: Sequence[Message]) -> None:
     """They are JSON within strings, so the limits on a body's values have not counted them."""
-    given = (call.function.arguments for message in messages for call in message.tool_calls)
+    given = (call.arguments for message in messages for call in message.tool_calls)
     texts = [arguments.encode(errors="replace") for arguments in given if isinstance(arguments, str)]
     if sum(map(len, texts)) <= MOST_VALUES:
         return
@@ -88,15 +94,16 @@ def _check_past_arguments(messages: Sequence[Message]) -> None:
         raise ApiError(f"the past calls' arguments hold more than {MOST_VALUES:,} values: send fewer", "messages")
 
 
-def _past_call(call: PastCall) -> Turn:
-    arguments = call.function.arguments
+def _past_call(call: ToolCall) -> Turn:
+    arguments = call.arguments
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):  # templates expect an object, but a model may have written anything
             arguments = json.loads(arguments or "{}")
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _without_tool_roles(turns: Sequence[Mapping[str, Any]]) -> list[Turn]:
+    """Writes past calls and their results into the text of ordinary turns."""
     plain: list[Turn] = []
     for are_results, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if are_results:  # they share a turn, since templates want the roles to alternate

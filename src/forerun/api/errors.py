@@ -1,21 +1,16 @@
-"""Errors as OpenAI's clients expect them."""
+"""Why a call was refused. Each dialect has its own way to tell its client."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from forerun.errors import EngineError, ForerunError, TooLongError
-
-_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(ForerunError):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        self.param = param  # the field at fault
+        self.status = status  # in HTTP
+        self.code = code  # for programs to match on
 
 
 def unsupported(param: str, advice: str = "leave it out") -> ApiError:

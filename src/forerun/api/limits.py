@@ -1,6 +1,7 @@
 """Bounds on what one call may ask for. docs/serving.md lists them, with those of `sampling.grammar_pool`."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from forerun.api.errors import ApiError
@@ -16,9 +17,11 @@ TEMPERATURE = 2
 TOP_LOGPROBS = 20
 LOGPROBS = 1_000_000  # in one reply: tokens times their entries
 BIASES = 2**18  # entries of logit_bias times choices, since each choice has its own copy
-STOPS, STOP_CHARACTERS = 64, 1024
+STOPS = 64
+STOP_CHARACTERS = 1024
 TOOLS = 128
-SCHEMA_BYTES, SCHEMA_DEPTH = 256 * 2**10, 64
+SCHEMA_BYTES = 256 * 2**10
+SCHEMA_DEPTH = 64
 REGEX_CHARACTERS = 2**14
 
 QUEUE = 1024
@@ -35,9 +38,12 @@ BODY_BYTES_PER_SECOND = 8 * 2**10  # the slowest upload, after that first minute
 def check_schema(param: str, schema: object) -> None:
     level: list[Any] = [schema]
     for _ in range(SCHEMA_DEPTH):
-        members = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [m for each in members for m in each if isinstance(m, dict | list)]
+        level = [child for container in level for child in _children(container) if isinstance(child, dict | list)]
     if level:
         raise ApiError(f"{param} is nested more than {SCHEMA_DEPTH} levels deep: flatten it with $ref", param)
     if len(json.dumps(schema)) > SCHEMA_BYTES:
         raise ApiError(f"{param} is larger than {SCHEMA_BYTES // 2**10} KiB: shorten it", param)
+
+
+def _children(container: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from forerun.api.call import Call, Caller, Json, Service
-from forerun.api.chat import ChatCall
-from forerun.api.completions import CompletionCall
+from forerun.api.call import Call, Caller, Service
+from forerun.api.dialect import Writer
+from forerun.api.openai import completions
+from forerun.api.openai.routes import CHAT, COMPLETIONS
+from forerun.api.request import Json
 from forerun.batch.fields import column_advice, given_options, request_options
 from forerun.batch.job import Setup, is_completion
 from forerun.engine.decoder import make_decoders
@@ -22,7 +24,7 @@ from forerun.prompts.rows import ID_FIELDS, Row, as_conversation, has_system_mes
 from forerun.recipes.recipe import Recipe
 from forerun.sampling.defaults import asks_for_sampling, for_server, from_generation_config
 
-_URLS = ("/v1/chat/completions", "/v1/completions")
+_URLS = (CHAT.path, COMPLETIONS.path)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Asker:
             is_lossy=decoder.loop.verifier.guarantee == "lossy",
         )
 
-    def call(self, row: Row) -> Call:
+    def call(self, row: Row) -> tuple[Call, Writer]:
         """Raises ForerunError for a row that cannot be answered as it is written."""
         if row.problem:
             raise ForerunError(row.problem)
@@ -65,11 +67,13 @@ class Asker:
         prompt = row.prompt()
         if isinstance(prompt, str) and self.raw:
             body = {"prompt": prompt, **request_options(given_options(row), is_chat=False)}
-            return CompletionCall(self._service_for(body), body, caller, default_tokens=None)
+            service = self._service_for(body)
+            request, writer = completions.translate(service, body, caller, default_max_tokens=None)
+            return Call(service, request, caller), writer
         body = {"messages": as_conversation(prompt), **request_options(given_options(row), is_chat=True)}
-        return ChatCall(self._service_for(body), self._with_system(body), caller)
+        return CHAT.open(self._service_for(body), self._with_system(body), caller)
 
-    def _whole_request(self, row: Row, body: Json, caller: Caller) -> Call:
+    def _whole_request(self, row: Row, body: Json, caller: Caller) -> tuple[Call, Writer]:
         url, method = row.fields.get("url"), row.fields.get("method")
         if url and url not in _URLS:
             raise ForerunError(f"url must be {' or '.join(_URLS)}, not {url!r:.60}")
@@ -78,10 +82,10 @@ class Asker:
         if beside := [*given_options(row), *(["system"] if row.fields.get("system") else [])]:
             raise ForerunError(f"it has {listed(beside)} beside its body: move that into the body")
         if not is_completion(row):
-            return ChatCall(self._service_for(body), self._with_system(body), caller)
+            return CHAT.open(self._service_for(body), self._with_system(body), caller)
         if self.system is not None:
             raise ForerunError("--system needs the chat template, which /v1/completions skips: drop one of them")
-        return CompletionCall(self._service_for(body), body, caller)
+        return COMPLETIONS.open(self._service_for(body), body, caller)
 
     def _with_system(self, body: Json) -> Json:
         messages = body.get("messages")
@@ -117,11 +121,11 @@ def open_asker(
     return Asker(Service(decoder, name, defaults), recipe, chosen, system, raw, first_turn_only)
 
 
-def answered(row: Row, call: Call) -> Json:
+def answered(row: Row, call: Call, writer: Writer) -> Json:
     for request in call.requests:
         if request.error:
             raise request.error
-    reply = call.whole()
+    reply = writer.whole(call.result())
     choices = [_choice(choice, request) for choice, request in zip(reply["choices"], call.requests, strict=True)]
     line = choices[0] | {name: reply["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
     if len(choices) > 1:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
-from forerun.api.bodies import ChatBody, CompletionBody, parse
-from forerun.api.call import Json
+from forerun.api.fields import parse
+from forerun.api.openai.bodies import ChatBody, CompletionBody
+from forerun.api.request import Json
 from forerun.errors import ForerunError
 from forerun.prompts.columns import Columns, listed
 from forerun.prompts.reader import read_rows

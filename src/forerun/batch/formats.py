@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from forerun.api.call import Json
+from forerun.api.request import Json
 from forerun.errors import ForerunError
 from forerun.prompts.records import LONGEST_CELL
 from forerun.prompts.rows import ID_FIELDS, Row

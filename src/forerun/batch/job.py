@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from forerun.api.call import Json
+from forerun.api.openai.completions import DEFAULT_MAX_TOKENS
+from forerun.api.openai.routes import COMPLETIONS
+from forerun.api.request import Json
 from forerun.engine.settings import Settings
 from forerun.prompts.rows import Row
 
 VERSION = 2
 """Of a line of answers. version1.py reads the one before."""
 
-_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _OWN_FIELDS = ("index", "key", "settings", "version")
 
 
@@ -59,7 +60,7 @@ class Job:
         """Whether an answer ended at a token limit, or at the end of a context, that is higher in this run."""
         row = self.rows[position]
         request = _request(row)
-        default = self.setup.max_tokens or (_COMPLETION_TOKENS if is_completion(row) else self.setup.context)
+        default = self.setup.max_tokens or (DEFAULT_MAX_TOKENS if is_completion(row) else self.setup.context)
         limits = (request.get("max_completion_tokens"), request.get("max_tokens"), default)
         limit = next(value for value in limits if isinstance(value, int | float))
         room = min(limit, self.setup.context - _count(result, "prompt_tokens"))
@@ -79,7 +80,7 @@ def is_completion(row: Row) -> bool:
     if row.body is None:
         return False
     url = row.fields.get("url")
-    return bool(url == "/v1/completions") if url else "messages" not in row.body
+    return bool(url == COMPLETIONS.path) if url else "messages" not in row.body
 
 
 def _request(row: Row) -> Json:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.api.call import Json
+from forerun.api.request import Json
 from forerun.batch import version1
 from forerun.batch.job import Job
 from forerun.engine.settings import differences

@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from forerun.api.call import Json
+from forerun.api.request import Json
 from forerun.batch import version1
 from forerun.batch.formats import ForeignFileError, Format, JsonLines
 from forerun.batch.job import VERSION, Job

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
-from forerun.api.call import Json
+from forerun.api.request import Json
 from forerun.batch.calls import Asker
 from forerun.batch.job import Setup
 from forerun.batch.runner import answer_rows

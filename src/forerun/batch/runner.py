@@ -1,8 +1,11 @@
 """Keeps the loop full of rows until all are answered."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from forerun.api.call import Call, Json
+from forerun.api.call import Call
+from forerun.api.dialect import Writer
+from forerun.api.request import Json
 from forerun.batch.calls import Asker, answered, failed
 from forerun.batch.grouping import by_prefix
 from forerun.engine.scheduler import MOST_RUNNING
@@ -13,7 +16,22 @@ from forerun.prompts.rows import Row
 _WINDOW_REQUESTS = 1024
 _WINDOW_TOKENS = 2**19  # about 20 MB, as Python's lists
 
-_Prepared = tuple[int, Row, Call]
+
+class _Prepared(NamedTuple):
+    position: int
+    row: Row
+    call: Call
+    writer: Writer
+
+    @property
+    def finished(self) -> bool:
+        return all(request.finished for request in self.call.requests)
+
+    def result(self) -> Json:
+        try:
+            return answered(self.row, self.call, self.writer)
+        except ForerunError as error:
+            return failed(self.row, error)
 
 
 def answer_rows(asker: Asker, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Json]]:
@@ -22,33 +40,30 @@ def answer_rows(asker: Asker, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple
     running: list[_Prepared] = []
 
     def step_until(most_requests: int) -> Iterator[tuple[int, Json]]:
-        while sum(len(call.requests) for _, _, call in running) > most_requests:
+        while sum(len(entry.call.requests) for entry in running) > most_requests:
             loop.step()
-            for entry in [entry for entry in running if all(request.finished for request in entry[2].requests)]:
+            for entry in [entry for entry in running if entry.finished]:
                 running.remove(entry)
-                position, row, call = entry
-                try:
-                    result = answered(row, call)
-                except ForerunError as error:
-                    result = failed(row, error)
-                yield position, result
+                yield entry.position, entry.result()
 
     def run_window(window: dict[int, _Prepared]) -> Iterator[tuple[int, Json]]:
-        order = by_prefix([call.requests[0].tokens for _, _, call in window.values()], loop.backend.page_slots)
+        """Empties the window as it goes, so that a finished row's memory is freed."""
+        order = by_prefix([entry.call.requests[0].tokens for entry in window.values()], loop.backend.page_slots)
         for place in order:
-            running.append(window.pop(place))
-            loop.add(*running[-1][2].requests)
+            entry = window.pop(place)
+            running.append(entry)
+            loop.add(*entry.call.requests)
             yield from step_until(MOST_RUNNING - 1)
 
     window: dict[int, _Prepared] = {}
     requests = tokens = 0
     for position, row in rows:
         try:
-            call = asker.call(row)
+            call, writer = asker.call(row)
         except ForerunError as error:
             yield position, failed(row, error)
             continue
-        window[len(window)] = position, row, call
+        window[len(window)] = _Prepared(position, row, call, writer)
         requests += len(call.requests)
         tokens += sum(len(request.tokens) for request in call.requests)
         if requests >= _WINDOW_REQUESTS or tokens >= _WINDOW_TOKENS:

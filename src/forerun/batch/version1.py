@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from forerun.api.call import Json
+from forerun.api.request import Json
 from forerun.batch.calls import new_batch_id
 from forerun.batch.job import Job
 from forerun.prompts.rows import Row

@@ -19,14 +19,14 @@ class Access:
     def has_several_keys(self) -> bool:
         return len(set(self.keys)) > 1
 
-    def identify(self, headers: Mapping[str, str]) -> str:
-        """Returns the caller's key, or nothing if the server has none."""
+    def identify(self, headers: Mapping[str, str], key_header: str | None = None) -> str:
+        """Returns the caller's key, or nothing if the server has none. `key_header` is a dialect's own place for it."""
         self._check_origin(headers)
         if not self.keys:
             return ""
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = [key for key in self.keys if hmac.compare_digest(key.encode(), given.strip().encode("latin-1"))]
-        if scheme.lower() != "bearer" or not matches:
+        given = _given_key(headers, key_header).strip().encode("latin-1")
+        matches = [key for key in self.keys if hmac.compare_digest(key.encode(), given)]
+        if not matches:
             message = "the API key is missing or wrong: send it as Authorization: Bearer KEY"
             raise ApiError(message, status=401, code="invalid_api_key")
         return matches[0]
@@ -41,6 +41,13 @@ class Access:
         if trusted and origin.partition("://")[2] == headers.get("host"):
             return
         raise ApiError("pages from this origin may not call the server: start it with --cors ORIGIN", status=403)
+
+
+def _given_key(headers: Mapping[str, str], key_header: str | None) -> str:
+    if key_header and key_header in headers:
+        return headers[key_header]
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
 def is_loopback(host: str) -> bool:

@@ -1,9 +1,10 @@
-"""The routes."""
+"""The HTTP routes: those of each dialect, and the server's own."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -13,8 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from forerun.api import limits
-from forerun.api.call import Caller, Json
-from forerun.api.errors import ApiError, as_api_error, check_model_name
+from forerun.api.call import Caller
+from forerun.api.dialect import Dialect, GenerationRoute, InfoRoute, ServedModel
+from forerun.api.errors import ApiError, as_api_error
+from forerun.api.registry import DIALECTS
+from forerun.api.request import Json
 from forerun.errors import ForerunError
 from forerun.server.access import Access
 from forerun.server.host import Host, Ticket
@@ -29,19 +33,10 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 
+_Endpoint = Callable[[Request], Awaitable[Response]]
 
-def make_app(host: Host, access: Access) -> FastAPI:
-    registry, created, names = CollectorRegistry(), int(time.time()), host.about.names
-    refusals = Counter("forerun_refusals", "Calls that were answered with an error.", ["status"], registry=registry)
-    bodies = Quota(limits.ALL_BODIES_BYTES, access.has_several_keys)
 
-    def count_refusal(error: ApiError) -> None:
-        refusals.labels(error.status).inc()
-
-    def error_response(error: ApiError) -> Response:
-        count_refusal(error)
-        return json_response(error.body(), error.status)
-
+def make_app(host: Host, access: Access, dialects: Sequence[Dialect] = DIALECTS) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await host.start()
@@ -53,56 +48,79 @@ def make_app(host: Host, access: Access) -> FastAPI:
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
 
-    @app.exception_handler(ForerunError)
-    @app.exception_handler(Exception)
-    async def refuse(_: Request, error: Exception) -> Response:
-        return error_response(as_api_error(error))
-
-    @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
-        message = f"{request.method} {request.url.path[:200]}: {error.detail.lower()}"
-        return error_response(ApiError(message, status=error.status_code))
-
-    def describe(name: str) -> Json:
-        about = {"object": "model", "created": created, "owned_by": "forerun", "max_model_len": host.about.context}
-        return {"id": check_model_name(name, names), **about}
-
-    async def answer(request: Request, is_chat: bool) -> Response:
-        caller = Caller(access.identify(request.headers))
-        with ExitStack() as held:
-            body = await _read_body(request, held.enter_context(Claim(bodies, caller.tenant)))
-            return Reply(host.answer(Ticket(is_chat, body, caller)), held.pop_all(), count_refusal)
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, is_chat=True)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await answer(request, is_chat=False)
-
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        access.identify(request.headers)
-        return json_response({"object": "list", "data": list(map(describe, names))})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(request: Request, name: str) -> Response:
-        access.identify(request.headers)
-        return json_response(describe(name))
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        return json_response({"status": "ok"}) if await host.is_alive() else json_response({"status": "failed"}, 503)
-
-    @app.get("/metrics")
-    async def measurements(request: Request) -> Response:
-        access.identify(request.headers)
-        return Response(await host.metrics() + generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-    for route, name in _PAGE_FILES.items():
-        app.add_api_route(route, _page_file(_PAGE / name), methods=["GET", "HEAD"])
+    handlers = _Handlers(host, access, dialects)
+    for error_type in (ForerunError, HTTPException, Exception):
+        app.add_exception_handler(error_type, handlers.refuse)
+    for dialect in dialects:
+        for route in dialect.generation_routes:
+            app.add_api_route(route.path, handlers.generation(dialect, route), methods=["POST"])
+        for info_route in dialect.info_routes:
+            app.add_api_route(info_route.path, handlers.info(dialect, info_route), methods=["GET"])
+    app.add_api_route("/health", handlers.health, methods=["GET", "HEAD"])
+    app.add_api_route("/metrics", handlers.metrics, methods=["GET"])
+    for path, name in _PAGE_FILES.items():
+        app.add_api_route(path, _page_file(_PAGE / name), methods=["GET", "HEAD"])
     return app
+
+
+class _Handlers:
+    def __init__(self, host: Host, access: Access, dialects: Sequence[Dialect]) -> None:
+        self._host = host
+        self._access = access
+        self._dialects = dialects
+        self._served = ServedModel(host.about.names, host.about.context, created=int(time.time()))
+        self._body_bytes = Quota(limits.ALL_BODIES_BYTES, access.has_several_keys)
+        self._registry = CollectorRegistry()
+        self._refusals = Counter(
+            "forerun_refusals", "Calls that were answered with an error.", ["status"], registry=self._registry
+        )
+
+    def generation(self, dialect: Dialect, route: GenerationRoute) -> _Endpoint:
+        async def endpoint(request: Request) -> Response:
+            caller = Caller(self._access.identify(request.headers, dialect.key_header))
+            with ExitStack() as held:
+                room = held.enter_context(Claim(self._body_bytes, caller.tenant))
+                body = await _read_body(request, room)
+                parts = self._host.answer(Ticket(route, body, caller))
+                return Reply(parts, route.stream_format, partial(self._report_error, dialect), held.pop_all())
+
+        return endpoint
+
+    def info(self, dialect: Dialect, route: InfoRoute) -> _Endpoint:
+        async def endpoint(request: Request) -> Response:
+            self._access.identify(request.headers, dialect.key_header)
+            return json_response(route.describe(self._served, request.path_params))
+
+        return endpoint
+
+    async def health(self) -> Response:
+        if await self._host.is_alive():
+            return json_response({"status": "ok"})
+        return json_response({"status": "failed"}, 503)
+
+    async def metrics(self, request: Request) -> Response:
+        self._access.identify(request.headers)
+        text = await self._host.metrics() + generate_latest(self._registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):  # no such route, or no such method
+            message = f"{request.method} {request.url.path[:200]}: {error.detail.lower()}"
+            error = ApiError(message, status=error.status_code)
+        refusal = as_api_error(error)
+        return json_response(self._report_error(self._dialect_of(request), refusal), refusal.status)
+
+    def _report_error(self, dialect: Dialect, error: ApiError) -> Json:
+        """Counts the error, and words it for the client."""
+        self._refusals.labels(error.status).inc()
+        return dialect.error_body(error)
+
+    def _dialect_of(self, request: Request) -> Dialect:
+        matched = request.scope.get("route")
+        for dialect in self._dialects:
+            if matched and matched.path in dialect.paths:
+                return dialect
+        return self._dialects[0]
 
 
 def _page_file(path: Path) -> Callable[[], Response]:
@@ -117,8 +135,8 @@ async def _read_body(request: Request, room: Claim) -> bytes:
     parts = request.stream()
     try:
         while True:
-            lead = len(data) / limits.BODY_BYTES_PER_SECOND - (time.monotonic() - began)
-            async with asyncio.timeout(limits.SILENCE_SECONDS + min(0, lead)):
+            seconds_late = time.monotonic() - began - len(data) / limits.BODY_BYTES_PER_SECOND
+            async with asyncio.timeout(limits.SILENCE_SECONDS - max(0, seconds_late)):
                 part = await anext(parts)
             if not part:
                 return bytes(data)

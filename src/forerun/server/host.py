@@ -4,19 +4,31 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple, Protocol
 
 from forerun.api.call import Caller
+from forerun.api.dialect import GenerationRoute
 
 
 class Ticket(NamedTuple):
-    is_chat: bool
+    """A call as it arrived. The host parses its body."""
+
+    route: GenerationRoute
     body: bytes
     caller: Caller
 
 
+class Frame(NamedTuple):
+    """Text that is ready to send: what one token adds to a stream, a stream's opening or closing, or a whole reply."""
+
+    text: str
+    # By these a stream can go on from another replica, whatever its dialect.
+    choice: int | None = None
+    token_id: int | None = None
+
+
 class Part(NamedTuple):
-    """Some events of a stream, or the one reply of any other call, each as JSON."""
+    """Some frames of a stream, or the one frame of any other reply."""
 
     streamed: bool
-    events: list[str]
+    frames: list[Frame]
 
 
 class About(NamedTuple):

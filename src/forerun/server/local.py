@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,23 +11,23 @@ from functools import partial
 from itertools import islice
 
 from forerun.api import limits
-from forerun.api.call import Call, Json, Service
-from forerun.api.chat import ChatCall
-from forerun.api.completions import CompletionCall
+from forerun.api.call import Call, Service
+from forerun.api.dialect import Writer
 from forerun.api.errors import ApiError, as_api_error, check_model_name
 from forerun.machine import free_memory
-from forerun.server.host import About, Part, Ticket
+from forerun.server.host import About, Frame, Part, Ticket
 from forerun.server.json_text import encode_in_slices, parse_body, parsed_bytes
 from forerun.server.lanes import Lanes
 from forerun.server.ledger import Ledger
 from forerun.server.metrics import Metrics
 from forerun.server.quota import Claim, Quota
+from forerun.server.stream_encoder import StreamEncoder
 from forerun.server.worker import Job, Study, Worker
 
 # Encoding is measured in entries, which are tokens and log-probabilities.
 _INLINE_ENTRIES = 128  # so few take less time than handing them to a thread
 _LIGHT_ENTRIES = 10_000
-_EVENTS_PER_PART = 256  # so that a slow reader's backlog is not all encoded at once
+_TOKENS_PER_PART = 256  # so that a slow reader's backlog is not all encoded at once
 _SHARE_OF_FREE_MEMORY = 4  # the calls in flight get a quarter; by default the caches get half
 
 
@@ -73,7 +73,7 @@ class LocalHost:
             places = held.enter_context(Claim(self._places, tenant))
             places.request(1)
             is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
-            call, body_bytes = await self._lanes.run(tenant, partial(self._prepare, ticket), is_large)
+            call, writer, body_bytes = await self._lanes.run(tenant, partial(self._prepare, ticket), is_large)
             places.request(len(call.requests))
             job = Job(call.requests, call.stream)
             held.enter_context(self._ledger.counting(job, call, tenant, body_bytes))
@@ -84,40 +84,51 @@ class LocalHost:
                 await asyncio.get_running_loop().run_in_executor(self._compilers, call.acquire_grammars, abandoned)
             held.callback(job.cancel)
             self._worker.submit(job)
-            if call.stream:
-                yield _streamed(call.opening())
-                async for _ in _news(job):
-                    events = call.read_new()
-                    while not job.error and (part := await self._next_part(call, events, tenant)).events:
-                        yield part
-                        if len(part.events) < _EVENTS_PER_PART:
-                            break
-                yield await self._lanes.run(tenant, lambda: _streamed(call.closing()), _is_heavy(call))
-            else:
-                async for _ in _news(job):
-                    pass
-                heavy = _is_heavy(call)
-                encode = encode_in_slices if heavy else json.dumps
-                yield Part(False, [await self._lanes.run(tenant, lambda: encode(call.whole()), heavy)])
+            if not call.stream:
+                yield await self._whole_reply(job, call, writer, tenant)
+                return
+            encoder = StreamEncoder(writer, ticket.route.stream_format)
+            yield Part(True, [encoder.opening()])
+            async for _ in _news(job):
+                async for part in self._new_parts(job, call, encoder, tenant):
+                    yield part
+            closing = await self._lanes.run(tenant, lambda: encoder.closing(call.result()), _is_heavy(call))
+            yield Part(True, [closing])
 
-    def _prepare(self, ticket: Ticket) -> tuple[Call, int]:
-        """Returns the call, and the memory that its body takes."""
-        body, service = parse_body(ticket.body), self._service
-        if isinstance(body, dict) and (name := body.get("model")) and isinstance(name, str):
+    def _prepare(self, ticket: Ticket) -> tuple[Call, Writer, int]:
+        """Returns the call, the writer of its reply, and the memory that its body takes."""
+        body = parse_body(ticket.body)
+        service = self._service
+        name = body.get(ticket.route.model_field) if isinstance(body, dict) else None
+        if name and isinstance(name, str):
             service = replace(service, model_name=check_model_name(name, self.about.names))
-        call = (ChatCall if ticket.is_chat else CompletionCall)(service, body, ticket.caller)
-        if (choices := len(call.requests)) > (most := self._places.largest_share):
+        call, writer = ticket.route.open(service, body, ticket.caller)
+        choices = len(call.requests)
+        most = self._places.largest_share
+        if choices > most:
             raise ApiError(f"this asks for {choices} choices, and the queue holds {most} for one key: ask for fewer")
-        return call, parsed_bytes(ticket.body)
+        return call, writer, parsed_bytes(ticket.body)
 
-    async def _next_part(self, call: Call, events: Iterable[Json], tenant: str) -> Part:
-        """Much at once, such as a prompt's scores, must not hold up the other streams."""
-        entries = call.unread_entries()
-        if entries <= _INLINE_ENTRIES:
-            return _streamed(islice(events, _EVENTS_PER_PART))
-        heavy = entries > _LIGHT_ENTRIES
-        encoded = map(encode_in_slices if heavy else json.dumps, islice(events, _EVENTS_PER_PART))
-        return Part(True, await self._lanes.run(tenant, lambda: list(encoded), heavy))
+    async def _whole_reply(self, job: Job, call: Call, writer: Writer, tenant: str) -> Part:
+        async for _ in _news(job):
+            pass
+        heavy = _is_heavy(call)
+        encode = encode_in_slices if heavy else json.dumps
+        text = await self._lanes.run(tenant, lambda: encode(writer.whole(call.result())), heavy)
+        return Part(False, [Frame(text)])
+
+    async def _new_parts(self, job: Job, call: Call, encoder: StreamEncoder, tenant: str) -> AsyncIterator[Part]:
+        """The tokens that have come. Much at once, such as a prompt's scores, must not hold up the other streams."""
+        events = call.events()
+        while not job.error:
+            entries = call.unread_entries()
+            heavy = entries > _LIGHT_ENTRIES
+            encode = partial(encoder.tokens, islice(events, _TOKENS_PER_PART), heavy)
+            frames = encode() if entries <= _INLINE_ENTRIES else await self._lanes.run(tenant, encode, heavy)
+            if frames:
+                yield Part(True, frames)
+            if len(frames) < _TOKENS_PER_PART:
+                return
 
 
 async def _news(job: Job) -> AsyncIterator[None]:
@@ -135,7 +146,3 @@ async def _news(job: Job) -> AsyncIterator[None]:
 
 def _is_heavy(call: Call) -> bool:
     return call.entries() > _LIGHT_ENTRIES
-
-
-def _streamed(events: Iterable[Json]) -> Part:
-    return Part(True, list(map(json.dumps, events)))

@@ -7,8 +7,9 @@ from forerun.api.errors import ApiError
 from forerun.server.host import Ticket
 from forerun.server.json_text import parse_body
 
-_PIECE, _LONGEST = 128, 2**17  # characters; a piece is about a page of the cache
-_LETTERS = range(0x4E00, 0x9E00)
+_PIECE = 128  # characters, which is about a page of the KV cache
+_LONGEST = 2**17  # characters; what lies beyond does not steer a call
+_LETTERS = range(0x4E00, 0x9E00)  # CJK ideographs: enough letters that two pieces seldom share one
 
 
 def prefix_of(ticket: Ticket, secret: bytes) -> str:
@@ -16,10 +17,11 @@ def prefix_of(ticket: Ticket, secret: bytes) -> str:
     try:
         body = parse_body(ticket.body)
         fields = body if isinstance(body, dict) else {}
-        text = json.dumps([fields.get(name) for name in ("tools", "messages", "prompt")], sort_keys=True)
-        digest = hashlib.blake2b(json.dumps([ticket.caller.key, fields.get("cache_salt")]).encode(), key=secret)
+        text = json.dumps([fields.get(name) for name in ticket.route.prefix_fields], sort_keys=True)
+        owner = json.dumps([ticket.caller.key, fields.get(ticket.route.salt_field)])
     except (ApiError, RecursionError):  # the replica will say what is wrong
         return ""
+    digest = hashlib.blake2b(owner.encode(), key=secret)
     letters = []
     for start in range(0, min(len(text), _LONGEST), _PIECE):
         digest.update(text[start : start + _PIECE].encode())

@@ -69,7 +69,7 @@ class RemoteHost:
                 try:
                     part = await self._first_of(parts)
                     while isinstance(part, Part):
-                        yield part._replace(events=sent.fresh(part.events)) if part.streamed else part
+                        yield part._replace(frames=sent.fresh(part.frames)) if part.streamed else part
                         part = await anext(parts, None)
                     if part:
                         raise part

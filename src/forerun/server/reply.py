@@ -1,27 +1,21 @@
-"""Sends a call's reply, whole or as events."""
+"""Sends a call's reply, whole or as a stream."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, aclosing, suppress
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.api.call import Json
+from forerun.api.dialect import StreamFormat
 from forerun.api.errors import ApiError
+from forerun.api.request import Json
 from forerun.server.host import Part
 
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # so that no proxy holds it back
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _PIECE_BYTES = 2**16  # a client must read about this much within the limit on silence
-
-
-CountRefusal = Callable[[ApiError], None]
 
 
 def json_response(body: Json, status: int = 200) -> Response:
@@ -33,44 +27,56 @@ class Reply(Response):
     """However it ends, its requests end with it. An error before the first part is left to the routes' handlers."""
 
     def __init__(
-        self, parts: AsyncGenerator[Part, None], held: AbstractContextManager[object], count_refusal: CountRefusal
+        self,
+        parts: AsyncGenerator[Part, None],
+        stream_format: StreamFormat,
+        report_error: Callable[[ApiError], Json],
+        held: AbstractContextManager[object],
     ) -> None:
-        """`held` is exited when the reply ends."""
+        """`report_error` gives the last chunk of a stream that fails. `held` is exited when the reply ends."""
         super().__init__()
-        self._parts, self._held, self._count_refusal = parts, held, count_refusal
+        self._parts = parts
+        self._format = stream_format
+        self._report_error = report_error
+        self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tasks = asyncio.create_task(self._send(send)), asyncio.create_task(_disconnection(receive))
+        sending = asyncio.create_task(self._send(send))
+        disconnection = asyncio.create_task(_disconnection(receive))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if tasks[0].done():
-                tasks[0].result()
+            await asyncio.wait([sending, disconnection], return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()  # raises what the task raised
         finally:
-            for task in tasks:
-                task.cancel()
+            sending.cancel()
+            disconnection.cancel()
             with self._held:
-                await asyncio.gather(*tasks, return_exceptions=True)
+                await asyncio.gather(sending, disconnection, return_exceptions=True)
 
     async def _send(self, send: Send) -> None:
         async with aclosing(self._parts):
             first = await anext(self._parts)
             with suppress(ConnectionError):
-                await (self._stream(first, send) if first.streamed else _send_whole(first.events[0].encode(), send))
+                if first.streamed:
+                    await self._stream(first, send)
+                else:
+                    await _send_whole(_text_of(first).encode(), send)
 
     async def _stream(self, first: Part, send: Send) -> None:
-        async def write(events: Iterable[str], last: bool = False) -> None:
-            if body := "".join(f"data: {event}\n\n" for event in events):
-                await _send_pieces(body.encode(), send, last)
-
-        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
-        await write(first.events)
+        headers = [(b"content-type", self._format.media_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_pieces(_text_of(first).encode(), send)
         try:
             async for part in self._parts:
-                await write(part.events)
+                await _send_pieces(_text_of(part).encode(), send)
         except ApiError as error:
-            self._count_refusal(error)
-            await write([json.dumps(error.body())])
-        await write(["[DONE]"], last=True)
+            chunk = self._report_error(error)
+            await _send_pieces(self._format.frame(chunk, json.dumps(chunk)).encode(), send)
+        await send({"type": "http.response.body", "body": self._format.end.encode()})
+
+
+def _text_of(part: Part) -> str:
+    return "".join(frame.text for frame in part.frames)
 
 
 async def _send_whole(body: bytes, send: Send) -> None:
@@ -79,7 +85,7 @@ async def _send_whole(body: bytes, send: Send) -> None:
     await _send_pieces(body, send, last=True)
 
 
-async def _send_pieces(body: bytes, send: Send, last: bool) -> None:
+async def _send_pieces(body: bytes, send: Send, last: bool = False) -> None:
     """Each piece waits until the client has read the one before, so no reply piles up in a connection's buffer."""
     for start in range(0, len(body), _PIECE_BYTES):
         end = start + _PIECE_BYTES

@@ -1,35 +1,32 @@
 """Lets a stream go on from another replica, which gives it again from the start."""
 
-import json
-import zlib
 from collections import Counter, defaultdict
 
 from forerun.api.errors import ApiError
+from forerun.server.host import Frame
 
 
 class Sent:
-    """A choice's events come in one order, whatever the drafts were. The choices may interleave in any."""
+    """A choice's tokens come in one order, whatever the drafts were. The choices may interleave in any."""
 
     def __init__(self) -> None:
-        self._digests = defaultdict[int | None, list[int]](list)
-        self._seen = Counter[int | None]()
+        self._token_ids = defaultdict[int | None, list[int | None]](list)  # that the client has, by choice
+        self._received = Counter[int | None]()  # from the current replica, by choice
 
     def start_again(self) -> None:
-        self._seen.clear()
+        self._received.clear()
 
-    def fresh(self, events: list[str]) -> list[str]:
-        """Those that the client does not have yet."""
-        return [event for event in events if self._is_fresh(json.loads(event)["choices"])]
+    def fresh(self, frames: list[Frame]) -> list[Frame]:
+        """Those that the client does not have yet. Raises ApiError if the others differ from what it has."""
+        return [frame for frame in frames if self._is_fresh(frame)]
 
-    def _is_fresh(self, choices: list[dict[str, object]]) -> bool:
-        choice = choices[0] if choices else {}
-        index = place if isinstance(place := choice.get("index"), int) else None
-        digest = zlib.crc32(json.dumps([choice.get(name) for name in ("delta", "text", "finish_reason")]).encode())
-        digests, seen = self._digests[index], self._seen[index]
-        self._seen[index] += 1
-        if seen == len(digests):
-            digests.append(digest)
+    def _is_fresh(self, frame: Frame) -> bool:
+        sent = self._token_ids[frame.choice]
+        position = self._received[frame.choice]
+        self._received[frame.choice] += 1
+        if position == len(sent):
+            sent.append(frame.token_id)
             return True
-        if digests[seen] != digest:
+        if sent[position] != frame.token_id:
             raise ApiError("the replica died, and another gives different text: send the request again", status=503)
         return False

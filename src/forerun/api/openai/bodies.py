@@ -1,66 +1,33 @@
-"""The fields of a request's body."""
+"""The fields of OpenAI's request bodies."""
 
-import difflib
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from forerun.api import limits
 from forerun.api.errors import ApiError, unsupported
-
-_MOST_FIELDS = 256
-
-
-class Fields(BaseModel):
-    """A null is the same as no field."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-    ignored: ClassVar[set[str]] = set()  # they cannot affect the answer
-    only: ClassVar[dict[str, list[object]]] = {}  # not implemented, except at these values
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_what_matters(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        present = {name: value for name, value in given.items() if value is not None and name not in cls.ignored}
-        for name in present.keys() & cls.only.keys():
-            if present.pop(name) not in cls.only[name]:
-                raise unsupported(name)
-        if cls.model_config.get("extra") == "forbid" and len(present) > _MOST_FIELDS:
-            raise ValueError(f"it has more than {_MOST_FIELDS} fields")  # each unknown one would get its own error
-        return present
-
-
-def _whole(value: Any) -> Any:
-    """Some languages write every number with a decimal point."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _at_most(count: int) -> BeforeValidator:
-    """Refuses a long list before its items are checked, which `max_length` does not."""
-
-    def check(value: Any) -> Any:
-        if isinstance(value, list) and len(value) > count:
-            raise ValueError(f"it has more than {count:,} items: send fewer")
-        return value
-
-    return BeforeValidator(check)
+from forerun.api.fields import FIRST_ERROR_ONLY, Fields, Integer, at_most
 
 
 def _biases(given: Any) -> Any:
     """Stops at the first mistake, where pydantic would describe them all."""
-    for bias in given.values() if isinstance(given, dict) else ():
+    if not isinstance(given, dict):
+        return given
+    for bias in given.values():
         if type(bias) not in (int, float) or not -100 <= bias <= 100:
             raise ValueError("each bias must be a number from -100 to 100")
     return given
 
 
 def _listed(value: Any) -> Any:
-    return [value] * bool(value) if isinstance(value, str) else value
+    """One stop string may stand for a list of them. An empty string is none."""
+    if not isinstance(value, str):
+        return value
+    return [value] if value else []
 
 
 def _joined(content: Any) -> Any:
+    """Content may come as a list of parts."""
     if not isinstance(content, list):
         return content
     texts = []
@@ -74,8 +41,6 @@ def _joined(content: Any) -> Any:
     return "\n".join(texts)
 
 
-_FIRST_ERROR_ONLY = Field(fail_fast=True)  # a long list of mistakes would take seconds to describe
-Integer = Annotated[int, BeforeValidator(_whole)]
 Content = Annotated[str, BeforeValidator(_joined)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
 
@@ -125,7 +90,7 @@ class Body(Fields):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: Annotated[dict[str, float], BeforeValidator(_biases)] | None = None
     seed: Integer | None = None
-    stop: Annotated[list[Stop], _at_most(limits.STOPS), BeforeValidator(_listed)] | None = None
+    stop: Annotated[list[Stop], at_most(limits.STOPS), BeforeValidator(_listed)] | None = None
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
 
@@ -136,7 +101,7 @@ class Body(Fields):
     typical_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = None
     min_tokens: Integer | None = None
-    stop_token_ids: Annotated[list[Integer], _at_most(limits.STOPS)] | None = None
+    stop_token_ids: Annotated[list[Integer], at_most(limits.STOPS)] | None = None
     ignore_eos: bool = False
     regex: str | None = Field(None, max_length=limits.REGEX_CHARACTERS)
     cache_salt: str = ""
@@ -151,7 +116,7 @@ class CompletionBody(Body):
     best_of: Integer | None = None
 
 
-class Message(Fields):
+class ChatMessage(Fields):
     # Clients send a reply back with whatever their library has added to it.
     model_config = ConfigDict(extra="ignore")
     only = {"audio": [], "function_call": []}
@@ -161,7 +126,7 @@ class Message(Fields):
     name: str | None = None
     reasoning_content: str | None = None
     tool_call_id: str | None = None
-    tool_calls: Annotated[list["PastCall"], _FIRST_ERROR_ONLY] = []
+    tool_calls: Annotated[list["PastCall"], FIRST_ERROR_ONLY] = []
 
 
 class CalledFunction(Fields):
@@ -183,7 +148,7 @@ class Function(Fields):
     strict: bool = False
 
 
-class Tool(Fields):
+class ChatTool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
@@ -197,41 +162,11 @@ class ChatBody(Body):
         "function_call": ["none"],
         **{name: [] for name in ("audio", "moderation", "web_search_options")},
     }
-    messages: Annotated[list[Message], _FIRST_ERROR_ONLY, Field(min_length=1), _at_most(limits.MESSAGES)]
+    messages: Annotated[list[ChatMessage], FIRST_ERROR_ONLY, Field(min_length=1), at_most(limits.MESSAGES)]
     max_completion_tokens: Integer | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    tools: Annotated[list[Tool], _at_most(limits.TOOLS)] = []
+    tools: Annotated[list[ChatTool], at_most(limits.TOOLS)] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
-
-
-F = TypeVar("F", bound=Fields)
-
-
-def parse(kind: type[F], body: object) -> F:
-    if not isinstance(body, dict):
-        raise ApiError("the body must be a JSON object")
-    try:
-        return kind.model_validate(body)
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_context=False, include_input=False)[0]
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
-    if first["type"] == "extra_forbidden":
-        names = _field_names(kind, first["loc"][:-1])
-        close = difflib.get_close_matches(str(first["loc"][-1])[:200], names, n=1, cutoff=0.75)
-        raise unsupported(param, *(f"did you mean {name}?" for name in close))
-    if first["type"] == "missing":
-        raise ApiError(f"{param} is required", param, code="missing_required_parameter")
-    reason = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-    raise ApiError(f"{param or 'the body'}: {reason.removeprefix('Value error, ')}", param, code="invalid_value")
-
-
-def _field_names(kind: type[Fields], path: tuple[int | str, ...]) -> list[str]:
-    """The fields of the object at `path` within a body."""
-    for name in path:
-        if isinstance(name, str):
-            annotation = kind.model_fields[name].annotation
-            kind = next(t for t in (*get_args(annotation), annotation) if isinstance(t, type) and issubclass(t, Fields))
-    return [field.alias or name for name, field in kind.model_fields.items()]

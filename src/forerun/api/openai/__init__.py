@@ -1,0 +1,1 @@
+"""OpenAI's API: chat completions, text completions and the list of models. Start at `routes`."""
