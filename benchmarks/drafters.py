@@ -49,8 +49,13 @@ def main() -> None:
     decoders, records = zip(*(open_drafter(models, draft) for draft in options.drafts), strict=True)
     if options.timed:
         warm_up(rivals := [*make_decoders(models, [NAMED["off"]]), *decoders])
-        laps = run_race(rivals, load_questions(options.prompts, options.ids, options.timed), sampling, lambda _: None)
-        print(*(f"{row.recipe}: speed-up {row.speed_up:.2f}" for row in score(laps) if row.task == ALL_TASKS), sep="\n")
+        measurements = run_race(
+            rivals, load_questions(options.prompts, options.ids, options.timed), sampling, lambda _: None
+        )
+        print(
+            *(f"{row.recipe}: speed-up {row.speed_up:.2f}" for row in score(measurements) if row.task == ALL_TASKS),
+            sep="\n",
+        )
     for decoder, record in zip(decoders, records, strict=True):
         decoder.forget()
         outputs = decoder.complete(make_requests(decoder, questions, sampling))

@@ -110,16 +110,15 @@ def main() -> None:
 
     for run in runners.values():
         run("Name three colours.", 6)
-    laps: dict[str, list[Timed]] = {name: [] for name in runners}
+    measurements: dict[str, list[Timed]] = {name: [] for name in runners}
     for question in load_questions(options.prompts, options.ids):
         for name, run in runners.items():
-            laps[name].append(run(question.text, options.max_tokens))
-            print(f"{question.id} {name}: {laps[name][-1].rate:.2f} tokens/s", flush=True)
-    rates = {name: geometric_mean(lap.rate for lap in own) for name, own in laps.items()}
-    for name, own in laps.items():
-        print(
-            f"{name}: {rates[name]:.2f} tokens/s, first token in {fmean(lap.first_token_seconds for lap in own):.2f} s"
-        )
+            measurements[name].append(run(question.text, options.max_tokens))
+            print(f"{question.id} {name}: {measurements[name][-1].rate:.2f} tokens/s", flush=True)
+    rates = {name: geometric_mean(measurement.rate for measurement in own) for name, own in measurements.items()}
+    for name, own in measurements.items():
+        wait = fmean(measurement.first_token_seconds for measurement in own)
+        print(f"{name}: {rates[name]:.2f} tokens/s, first token in {wait:.2f} s")
     if options.chart:
         options.chart.write_text(chart(f"Tokens a second, {options.model}", rates))
 

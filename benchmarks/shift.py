@@ -42,7 +42,7 @@ def main() -> None:
         if burst < arguments.bursts:
             learner.decoder.complete(make_requests(learner.decoder, served[burst * _BURST :][:_BURST], sampling))
             start = time.monotonic()
-            while learner.study():
+            while learner.work_while_idle():
                 pass
             seconds += time.monotonic() - start
 

@@ -9,7 +9,7 @@ from serving import HELLO
 
 from forerun import Engine, Sampling
 from forerun.batch import runner
-from forerun.batch.calls import Asker
+from forerun.batch.calls import RowTranslator
 
 OUT = ("--out", "out.jsonl", "--speculate", "off")
 SCHEMA = {"enum": ["a long answer"]}
@@ -137,9 +137,9 @@ def test_a_csv_of_answers_holds_text_that_no_spreadsheet_runs(forerun):
     [(("_WINDOW_REQUESTS", 64), {"prompt": "a", "n": 16}, 4 + 2), (("_WINDOW_TOKENS", 400), "a" * 200, 2 + 32)],
 )
 def test_only_a_window_of_rows_is_prepared_at_once(batch, monkeypatch, limit, row, most_rows):
-    held, call, answered = [0], Asker.call, runner.answered
+    held, call, answered = [0], RowTranslator.call, runner.answered
     monkeypatch.setattr(runner, *limit)
-    monkeypatch.setattr(Asker, "call", lambda *given: held.append(held[-1] + 1) or call(*given))
+    monkeypatch.setattr(RowTranslator, "call", lambda *given: held.append(held[-1] + 1) or call(*given))
     monkeypatch.setattr(runner, "answered", lambda *given: held.append(held[-1] - 1) or answered(*given))
     lines, _ = batch([row] * 50, "--max-tokens", 1)
     assert len(lines) == 50

@@ -10,10 +10,10 @@ from scipy import special, stats
 from scipy.spatial import distance
 from tiny import VOCABULARY, reference, reference_logits
 
-from forerun.training.batches import Batch, Deck
+from forerun.training.batches import Batch, BatchSampler
 from forerun.training.decisions import fit, loss_of
-from forerun.training.divergences import DIVERGENCES, coarse_laws
-from forerun.training.examples import Example, Verdicts
+from forerun.training.divergences import DIVERGENCES, coarse_distributions
+from forerun.training.examples import DecisionData, Example
 from forerun.training.objective import Objective
 from forerun.training.optimiser import ScaledMuon
 from forerun.training.students.base import Round, Student
@@ -32,7 +32,9 @@ def laws_and_logits():
 def divergence(name, target, logits, listed=TOKENS - 1):
     """With all but one token listed, the lump is that token."""
     places = torch.arange(listed).expand(len(target), -1)
-    return DIVERGENCES[name](coarse_laws(logits, places, torch.tensor(target[:, :listed], dtype=torch.float32)))
+    return DIVERGENCES[name](
+        coarse_distributions(logits, places, torch.tensor(target[:, :listed], dtype=torch.float32))
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_tvd_plus_plus_is_the_gradient_of_total_variation_over_the_rewards_sprea
 
 
 def test_tokens_that_the_drafter_lacks_are_left_out_of_the_targets_law():
-    laws = coarse_laws(torch.zeros(1, 4), torch.tensor([[2, -1]]), torch.tensor([[0.3, 0.5]]))
+    laws = coarse_distributions(torch.zeros(1, 4), torch.tensor([[2, -1]]), torch.tensor([[0.3, 0.5]]))
     assert laws.target[0].tolist() == pytest.approx([0.6, 0, 0.4]) and laws.draft[0].tolist() == [0.25, 0, 0.75]
 
 
@@ -187,7 +189,7 @@ def test_losses_of_decision_heads():
 def test_a_head_learns_a_rule(kind):
     features = np.random.default_rng(0).normal(5, 3, (2, 2000, 6)).astype(np.float32)
     labels = np.clip(features[..., -1].round(), 0, 8) if kind == "adaeagle" else features[..., -1] > 4
-    learned, held_out = ([Verdicts(*pair)] for pair in zip(features, labels.astype(np.float32), strict=True))
+    learned, held_out = ([DecisionData(*pair)] for pair in zip(features, labels.astype(np.float32), strict=True))
     assert fit(kind, learned, held_out, 300, 0.01, 0)[1][-1].acceptance[0] > 0.9
 
 
@@ -206,11 +208,11 @@ def test_a_step_moves_outputs_alike_however_the_inputs_are_scaled():
 
 def test_a_deck_deals_every_example_once_a_pass_and_can_go_on():
     cards = [Example(number, np.zeros(5), np.zeros(3), None) for number in range(10)]
-    deck = Deck(cards, (0,))
-    dealt = [card.tokens for _ in range(10) for card in deck.deal(4)]
-    assert sorted(dealt[:10]) == sorted(dealt[10:]) == list(range(10)) and dealt[:10] != dealt[10:]
-    assert [card.tokens for card in Deck(cards, (0,), dealt=12).deal(4)] == dealt[12:14]
-    assert len(Deck([card._replace(states=np.zeros(30)) for card in cards], (0,)).deal(20)) == 3
+    batches = BatchSampler(cards, (0,))
+    taken = [card.tokens for _ in range(10) for card in batches.next_batch(4)]
+    assert sorted(taken[:10]) == sorted(taken[10:]) == list(range(10)) and taken[:10] != taken[10:]
+    assert [card.tokens for card in BatchSampler(cards, (0,), taken=12).next_batch(4)] == taken[12:14]
+    assert len(BatchSampler([card._replace(states=np.zeros(30)) for card in cards], (0,)).next_batch(20)) == 3
 
 
 def test_each_exit_adds_the_loss_of_the_model_cut_off_there(deep):

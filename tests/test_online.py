@@ -36,8 +36,8 @@ def accepted(learner, owner=""):
     return sum(output.stats.accepted for output in ask(learner, prompts(12, "test"), owner))
 
 
-def study(learner):
-    while learner.study():
+def work_while_idle(learner):
+    while learner.work_while_idle():
         pass
 
 
@@ -53,10 +53,10 @@ def drafter(trained, tiny, request):
 def test_acceptance_rises_for_that_owner_alone_and_answers_stay(deep, drafter, across_owners, monkeypatch):
     learner = Learner(open_models(deep, draft=drafter[1]), NAMED[drafter[0]], across_owners)
     before = accepted(learner, "a")
-    assert not learner.study()
+    assert not learner.work_while_idle()
     monkeypatch.setattr(ModelStore, "_spare_memory", lambda _: -1)  # as when the weights took over half of it
     ask(learner, prompts(100, 0), "a")
-    study(learner)
+    work_while_idle(learner)
     own, others = accepted(learner, "a"), accepted(learner, "b")
     assert own > before and others == (own if across_owners else before)
     monkeypatch.undo()
@@ -74,7 +74,7 @@ def test_weights_that_do_no_better_are_dropped(deep, trained, monkeypatch, caplo
     learner = Learner(open_models(deep, draft=trained("eagle3")), NAMED["eagle3"])
     ask(learner, prompts(100, 0))
     with caplog.at_level(logging.INFO, "forerun"):
-        study(learner)
+        work_while_idle(learner)
     assert "the old weights stay" in caplog.text and not learner._sources[0].by_owner
 
 
@@ -84,9 +84,9 @@ def test_the_buffer_and_the_owners_with_weights_are_bounded(deep, trained, monke
     learner = Learner(open_models(deep, draft=trained("eagle3")), NAMED["auto"])
     for owner in "abc":
         ask(learner, prompts(100, 0), owner)
-        study(learner)
-    held = [own for pupil in learner._pupils.values() for own in (*pupil.learned, *pupil.held_out)]
-    assert 2_000_000 < sum(map(online.size_of, held)) <= 2_500_000 and "a" not in learner._pupils
+        work_while_idle(learner)
+    held = [own for buffer in learner._buffers.values() for own in (*buffer.learned, *buffer.held_out)]
+    assert 2_000_000 < sum(map(online.size_of, held)) <= 2_500_000 and "a" not in learner._buffers
     assert list(learner._sources[0].by_owner) == ["c"]
 
 

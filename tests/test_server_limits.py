@@ -22,8 +22,8 @@ from forerun.api.errors import ApiError
 from forerun.api.openai.routes import COMPLETIONS
 from forerun.sampling import grammar_pool, grammar_worker
 from forerun.server.host import Ticket
-from forerun.server.lanes import Lanes
 from forerun.server.local import LocalHost
+from forerun.server.thread_pools import ThreadPools
 
 ENDLESS = {"prompt": "x", "max_tokens": 10**5, "ignore_eos": True, "stream": True}
 SHORT_LIMITS = """
@@ -200,11 +200,11 @@ def test_when_unread_replies_outgrow_their_memory_the_largest_is_ended(service, 
 
 def test_heavy_work_delays_no_light_work_and_tenants_take_turns():
     async def run():
-        lanes, order, released = Lanes(), [], threading.Event()
+        thread_pools, order, released = ThreadPools(), [], threading.Event()
         works = [("busy", released.wait), *((name, lambda name=name: order.append(name)) for name in ("busy", "other"))]
-        heavy = [asyncio.create_task(lanes.run(tenant, work, heavy=True)) for tenant, work in works]
+        heavy = [asyncio.create_task(thread_pools.run(tenant, work, heavy=True)) for tenant, work in works]
         await asyncio.sleep(0)
-        await lanes.run("busy", released.set, heavy=False)
+        await thread_pools.run("busy", released.set, heavy=False)
         await asyncio.gather(*heavy)
         assert order == ["other", "busy"]
 

@@ -27,7 +27,7 @@ from forerun.training import examples, judging, trainer
 from forerun.training.answers import Answerer, Prompts
 from forerun.training.plan import NETWORKS, Plan
 from forerun.training.recorder import Recorder
-from forerun.training.speakers import speakers
+from forerun.training.rollouts import rollout_parts
 from forerun.verifying.keyed import Keyed
 
 GREEDY = Sampling(temperature=0, min_tokens=40, max_tokens=40)
@@ -63,7 +63,7 @@ def test_who_writes_the_text(deep, tiny):
     stranger, shares = tiny(seed=5), {}
     for text in ("target", "draft", "interleaved"):
         models = open_models(deep, draft=stranger)
-        made = recorded(models, *speakers(text, models))
+        made = recorded(models, *rollout_parts(text, models))
         shares[text] = np.mean([(own.top_tokens[:, :25] == own.tokens[-30:, None]).any(1) for own in made])
     assert shares["draft"] < 0.2 < shares["target"] < shares["interleaved"]
 
@@ -81,10 +81,10 @@ def test_shards_are_bounded_and_come_back_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "_SHARD_BYTES", 1000)
     writer = examples.ShardWriter(tmp_path, "a", lambda: None)
     for number in (4, 1, 3, 0, 2):
-        writer.add(number, examples.Verdicts(np.full((100, 1), number, np.float32), np.zeros(1, np.float32)))
+        writer.add(number, examples.DecisionData(np.full((100, 1), number, np.float32), np.zeros(1, np.float32)))
     writer.flush()
     assert len(list(tmp_path.glob("*.shard"))) == 3
-    assert [item.features[0, 0] for _, item in examples.Shards(tmp_path, examples.Verdicts).items] == list(range(5))
+    assert [item.features[0, 0] for _, item in examples.Shards(tmp_path, examples.DecisionData).items] == list(range(5))
 
 
 @pytest.mark.parametrize("kind", NETWORKS)

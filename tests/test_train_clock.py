@@ -78,7 +78,7 @@ def test_every_turn_of_a_short_run_adds_on_policy_text(target, clock, monkeypatc
 def test_a_head_that_was_written_is_not_trained_again(target, draft, clock, monkeypatch):
     arguments = (target, 1, "--draft", draft, "--answers", 16, "--steps", 20)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(training_run, "write_papers", lambda *_: 1 / 0)
+        patch.setattr(training_run, "write_page_and_card", lambda *_: 1 / 0)
         train(*arguments, kind="judge", prompts=None)
     monkeypatch.setattr("forerun.training.decisions.fit", None)
     assert train(*arguments, kind="judge", prompts=None)["answers"] == 14 and Path("out/README.md").exists()

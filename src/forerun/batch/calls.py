@@ -28,7 +28,7 @@ _URLS = (CHAT.path, COMPLETIONS.path)
 
 
 @dataclass(frozen=True)
-class Asker:
+class RowTranslator:
     service: Service
     recipe: Recipe
     chosen: Mapping[str, Any]  # the command's sampling options
@@ -105,7 +105,7 @@ class Asker:
         return replace(self.service, defaults=for_server({**config, "do_sample": True}, self.chosen))
 
 
-def open_asker(
+def open_translator(
     options: Mapping[str, Any],
     name: str,
     recipe: Recipe,
@@ -113,12 +113,12 @@ def open_asker(
     system: str | None,
     raw: bool,
     first_turn_only: bool,
-) -> Asker:
+) -> RowTranslator:
     models = ModelStore(**options)
     defaults = from_generation_config(models.model.generation_config, chosen)
     (decoder,) = make_decoders(models, [recipe])
     decoder.request([0], defaults)  # a mistake in the options is not every row's
-    return Asker(Service(decoder, name, defaults), recipe, chosen, system, raw, first_turn_only)
+    return RowTranslator(Service(decoder, name, defaults), recipe, chosen, system, raw, first_turn_only)
 
 
 def answered(row: Row, call: Call, writer: Writer) -> Json:

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 
 from forerun.api.request import Json
-from forerun.batch.calls import Asker
+from forerun.batch.calls import RowTranslator
 from forerun.batch.job import Setup
 from forerun.batch.runner import answer_rows
 from forerun.cluster.mapping import map_tasks, pieces
@@ -19,22 +19,22 @@ _Task = Sequence[tuple[int, Row]]
 
 
 def answer_on(
-    cluster: Cluster, open_asker: Callable[[], Asker], rows: Iterable[tuple[int, Row]]
+    cluster: Cluster, open_translator: Callable[[], RowTranslator], rows: Iterable[tuple[int, Row]]
 ) -> Iterator[tuple[int, Json]]:
     tasks = pieces(list(rows), cluster, _TASK_ROWS)
-    return chain.from_iterable(map_tasks(cluster, partial(_start, open_asker), tasks))
+    return chain.from_iterable(map_tasks(cluster, partial(_start, open_translator), tasks))
 
 
-def setup_on(cluster: Cluster, open_asker: Callable[[], Asker]) -> Setup:
+def setup_on(cluster: Cluster, open_translator: Callable[[], RowTranslator]) -> Setup:
     """Loads the model on one worker, since this machine may have neither its weights nor its device."""
-    (setup,) = map_tasks(cluster, partial(_start_describing, open_asker), [None])
+    (setup,) = map_tasks(cluster, partial(_start_describing, open_translator), [None])
     return setup
 
 
-def _start_describing(open_asker: Callable[[], Asker]) -> Callable[[None], Setup]:
-    return lambda _: open_asker().setup()
+def _start_describing(open_translator: Callable[[], RowTranslator]) -> Callable[[None], Setup]:
+    return lambda _: open_translator().setup()
 
 
-def _start(open_asker: Callable[[], Asker]) -> Callable[[_Task], list[tuple[int, Json]]]:
-    asker = open_asker()
-    return lambda task: list(answer_rows(asker, task))
+def _start(open_translator: Callable[[], RowTranslator]) -> Callable[[_Task], list[tuple[int, Json]]]:
+    translator = open_translator()
+    return lambda task: list(answer_rows(translator, task))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from forerun.api.call import Call
 from forerun.api.dialect import Writer
 from forerun.api.request import Json
-from forerun.batch.calls import Asker, answered, failed
+from forerun.batch.calls import RowTranslator, answered, failed
 from forerun.batch.grouping import by_prefix
 from forerun.engine.scheduler import MOST_RUNNING
 from forerun.errors import ForerunError
@@ -34,9 +34,9 @@ class _Prepared(NamedTuple):
             return failed(self.row, error)
 
 
-def answer_rows(asker: Asker, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Json]]:
+def answer_rows(translator: RowTranslator, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Json]]:
     """Takes rows with their positions. Yields each position with its result, as it finishes."""
-    loop = asker.service.decoder.loop
+    loop = translator.service.decoder.loop
     running: list[_Prepared] = []
 
     def step_until(most_requests: int) -> Iterator[tuple[int, Json]]:
@@ -59,7 +59,7 @@ def answer_rows(asker: Asker, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple
     requests = tokens = 0
     for position, row in rows:
         try:
-            call, writer = asker.call(row)
+            call, writer = translator.call(row)
         except ForerunError as error:
             yield position, failed(row, error)
             continue

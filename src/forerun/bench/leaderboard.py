@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from forerun.bench.heats import make_heats
+from forerun.bench.groups import make_race_groups
 from forerun.bench.prompts import Question
 from forerun.bench.race import ALL_TASKS, Score, run_race, score
 from forerun.engine.store import ModelStore
@@ -18,7 +18,7 @@ _FROM_A_SERVER = {"a prediction", "several samples"}
 
 
 @dataclass(frozen=True)
-class Standing:
+class LeaderboardRow:
     recipe: str
     guarantee: str
     tokens_per_pass: list[float | None]  # at each of TEMPERATURES
@@ -31,24 +31,24 @@ def run_leaderboard(
     questions: Sequence[Question],
     sampling: Sampling,
     progress: Callable[[str], None],
-) -> tuple[list[Standing], list[str]]:
+) -> tuple[list[LeaderboardRow], list[str]]:
     """Fastest first, with notes on those that could not run."""
     reasons = {recipe.name: _why_not(recipe, models) for recipe in recipes if recipe.name != "off"}
     entered = [recipe for recipe in recipes if reasons.get(recipe.name) == ""]
     scores: dict[str, list[Score]] = {recipe.name: [] for recipe in entered}
     for temperature in TEMPERATURES:
         # New drafters each time, or they could copy the answers that they gave at the last temperature.
-        for heat in make_heats(models, entered):
-            laps = run_race(heat, questions, replace(sampling, temperature=temperature), progress)
-            for row in score(laps):
+        for group in make_race_groups(models, entered):
+            measurements = run_race(group, questions, replace(sampling, temperature=temperature), progress)
+            for row in score(measurements):
                 if row.task == ALL_TASKS and row.recipe in scores:
                     scores[row.recipe].append(row)
-    standings = [
-        Standing(name, rows[0].guarantee, [row.tokens_per_pass for row in rows], [row.speed_up for row in rows])
+    leaderboard = [
+        LeaderboardRow(name, rows[0].guarantee, [row.tokens_per_pass for row in rows], [row.speed_up for row in rows])
         for name, rows in scores.items()
     ]
-    standings.sort(key=lambda standing: -sum(filter(None, standing.speed_up)))
-    return standings, [f"Not run: {reason}." for reason in reasons.values() if reason]
+    leaderboard.sort(key=lambda row: -sum(filter(None, row.speed_up)))
+    return leaderboard, [f"Not run: {reason}." for reason in reasons.values() if reason]
 
 
 def _why_not(recipe: Recipe, models: ModelStore) -> str:

@@ -20,7 +20,7 @@ _REQUESTS_PER_CLIENT = 2  # in one turn: the second arrives while the others are
 
 
 @dataclass(frozen=True)
-class Contender:
+class Endpoint:
     name: str
     url: str
     key: str = ""
@@ -49,7 +49,7 @@ class _Timed(NamedTuple):
 
 
 def run_load(
-    contenders: Sequence[Contender],
+    endpoints: Sequence[Endpoint],
     levels: Sequence[int],
     questions: Sequence[Question],
     options: Mapping[str, Any],
@@ -57,25 +57,30 @@ def run_load(
     progress: Callable[[str], None],
 ) -> list[LoadPoint]:
     """Each client sends its next request as soon as its last is answered. A level has at least `requests`."""
-    for contender in contenders:
-        _ask(contender, {"messages": [{"role": "user", "content": "Name three colours."}], "max_tokens": 8}, "warm")
+    for endpoint in endpoints:
+        _ask(endpoint, {"messages": [{"role": "user", "content": "Name three colours."}], "max_tokens": 8}, "warm")
     points, work = [], _endless(questions, options)
     for clients in levels:
-        timed: list[list[_Timed]] = [[] for _ in contenders]
-        seconds = [0.0] * len(contenders)
+        timed: list[list[_Timed]] = [[] for _ in endpoints]
+        seconds = [0.0] * len(endpoints)
         for turn in range(_turns(clients, requests)):
             bodies = [next(work) for _ in range(_REQUESTS_PER_CLIENT * clients)]
-            for place in list(range(len(contenders)))[:: -1 if turn % 2 else 1]:
+            for place in list(range(len(endpoints)))[:: -1 if turn % 2 else 1]:
                 start = time.perf_counter()
-                timed[place] += _ask_all(contenders[place], bodies, clients)
+                timed[place] += _ask_all(endpoints[place], bodies, clients)
                 seconds[place] += time.perf_counter() - start
-        rates = [sum(lap.tokens for lap in laps) / spent for laps, spent in zip(timed, seconds, strict=True)]
-        for contender, laps, rate in zip(contenders, timed, rates, strict=True):
-            wait = median(lap.first_token_seconds for lap in laps)
-            pace = median(lap.decode_seconds / max(1, lap.tokens - 1) for lap in laps)
-            same = sum(lap.text == first.text for lap, first in zip(laps, timed[0], strict=True))
-            points.append(LoadPoint(contender.name, clients, len(laps), rate, rate / rates[0], wait, pace, same))
-        figures = ", ".join(f"{point.server} {point.tokens_per_second:.1f}" for point in points[-len(contenders) :])
+        rates = [
+            sum(measurement.tokens for measurement in measurements) / spent
+            for measurements, spent in zip(timed, seconds, strict=True)
+        ]
+        for endpoint, measurements, rate in zip(endpoints, timed, rates, strict=True):
+            wait = median(measurement.first_token_seconds for measurement in measurements)
+            pace = median(measurement.decode_seconds / max(1, measurement.tokens - 1) for measurement in measurements)
+            same = sum(
+                measurement.text == first.text for measurement, first in zip(measurements, timed[0], strict=True)
+            )
+            points.append(LoadPoint(endpoint.name, clients, len(measurements), rate, rate / rates[0], wait, pace, same))
+        figures = ", ".join(f"{point.server} {point.tokens_per_second:.1f}" for point in points[-len(endpoints) :])
         progress(f"{clients} at once: {figures} tokens/s")
     return points
 
@@ -91,34 +96,34 @@ def _turns(clients: int, requests: int) -> int:
 def _endless(questions: Sequence[Question], options: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """A prompt that comes again has a new salt, so that neither its pages nor its answer can be copied."""
     run = secrets.token_hex(4)
-    for lap in count():
+    for measurement in count():
         for question in questions:
-            yield {"messages": question.conversation(), **options}, f"{run}-{lap}"
+            yield {"messages": question.conversation(), **options}, f"{run}-{measurement}"
 
 
-def _ask_all(contender: Contender, bodies: Sequence[tuple[dict[str, Any], str]], clients: int) -> list[_Timed]:
+def _ask_all(endpoint: Endpoint, bodies: Sequence[tuple[dict[str, Any], str]], clients: int) -> list[_Timed]:
     pool = ThreadPoolExecutor(clients)
     try:
-        return list(pool.map(lambda item: _ask(contender, *item), bodies))
+        return list(pool.map(lambda item: _ask(endpoint, *item), bodies))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _ask(contender: Contender, body: Mapping[str, Any], salt: str) -> _Timed:
-    body = {**body, **contender.fields, "stream": True, "stream_options": {"include_usage": True}}
-    body |= {"cache_salt": f"{contender.name}-{salt}"} if contender.salted else {}
+def _ask(endpoint: Endpoint, body: Mapping[str, Any], salt: str) -> _Timed:
+    body = {**body, **endpoint.fields, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {"cache_salt": f"{endpoint.name}-{salt}"} if endpoint.salted else {}
     headers = {
         "Content-Type": "application/json",
-        **({"Authorization": f"Bearer {contender.key}"} if contender.key else {}),
+        **({"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}),
     }
-    url, start = urlsplit(contender.url), time.perf_counter()
+    url, start = urlsplit(endpoint.url), time.perf_counter()
     try:
         with closing((HTTPSConnection if url.scheme == "https" else HTTPConnection)(url.netloc)) as connection:
             path = url.path.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
             connection.request("POST", path, json.dumps(body), headers)
             if (reply := connection.getresponse()).status != 200:
                 raise ForerunError(
-                    f"{contender.name} answered {reply.status}: {reply.read(300).decode(errors='replace')}"
+                    f"{endpoint.name} answered {reply.status}: {reply.read(300).decode(errors='replace')}"
                 )
             lines = [(time.perf_counter(), line) for line in reply if line.startswith(b"data: {")]
         events = [(at, json.loads(line[5:])) for at, line in lines]
@@ -131,6 +136,6 @@ def _ask(contender: Contender, body: Mapping[str, Any], salt: str) -> _Timed:
             "".join(text for _, text in pieces), last["usage"]["completion_tokens"], first - start, end - first
         )
     except (OSError, HTTPException) as error:
-        raise ForerunError(f"cannot reach {contender.name} at {contender.url}: {error}") from None
+        raise ForerunError(f"cannot reach {endpoint.name} at {endpoint.url}: {error}") from None
     except (ValueError, LookupError, TypeError):
-        raise ForerunError(f"{contender.name} did not stream a whole chat completion with its usage") from None
+        raise ForerunError(f"{endpoint.name} did not stream a whole chat completion with its usage") from None

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from forerun.bench.load import Contender
+from forerun.bench.load import Endpoint
 from forerun.errors import ForerunError
 
 
 @contextmanager
-def own_server(name: str, arguments: Sequence[str]) -> Iterator[Contender]:
+def own_server(name: str, arguments: Sequence[str]) -> Iterator[Endpoint]:
     key, command = secrets.token_hex(16), [sys.executable, "-m", "forerun", "serve", "--port=0", *arguments]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"FORERUN_API_KEY": key}
@@ -28,6 +28,6 @@ def own_server(name: str, arguments: Sequence[str]) -> Iterator[Contender]:
             else:
                 raise ForerunError(line.strip().removeprefix("forerun: "))
             threading.Thread(target=sys.stderr.writelines, args=[child.stderr], daemon=True).start()
-            yield Contender(name, ready[1], key, salted=True, process_id=child.pid)
+            yield Endpoint(name, ready[1], key, salted=True, process_id=child.pid)
         finally:
             child.kill()

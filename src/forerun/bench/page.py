@@ -6,27 +6,27 @@ from itertools import zip_longest
 from pathlib import Path
 
 from forerun.bench import charts
-from forerun.bench.leaderboard import TEMPERATURES, Standing
+from forerun.bench.leaderboard import TEMPERATURES, LeaderboardRow
 from forerun.bench.load import LoadPoint
 from forerun.bench.passes import PassReport
 from forerun.bench.quality import Quality
-from forerun.bench.race import Lap, scores_to_show
+from forerun.bench.race import Measurement, scores_to_show
 from forerun.bench.report import Report
 from forerun.bench.tables import (
     ACCEPTANCE_COLUMNS,
+    LEADERBOARD_COLUMNS,
     LOAD_COLUMNS,
     PASS_COLUMNS,
     QUALITY_COLUMNS,
     SCORE_COLUMNS,
-    STANDING_COLUMNS,
     acceptance_cells,
     flagged,
+    leaderboard_cells,
     limit_lines,
     load_cells,
     pass_cells,
     quality_cells,
     score_cells,
-    standing_cells,
 )
 from forerun.errors import ForerunError
 from forerun.files import atomic_writer
@@ -65,8 +65,8 @@ def write_page(report: Report, path: Path, title: str = "Forerun benchmark", lea
     """`lead` is HTML."""
     parts = [_HEAD.replace("TITLE", title), *lead]
     parts += (f"<p>{escape(line)}</p>" for line in (str(report.setup), *report.notes))
-    if report.laps:
-        parts += [*_speed_ups(report.laps), *_acceptance(report.laps)]
+    if report.measurements:
+        parts += [*_speed_ups(report.measurements), *_acceptance(report.measurements)]
     if report.quality:
         parts += _quality(report.quality)
     if report.acceptance:
@@ -86,25 +86,25 @@ def write_page(report: Report, path: Path, title: str = "Forerun benchmark", lea
         file.write("\n".join([*parts, "</html>\n"]).encode(errors="replace"))
 
 
-def _speed_ups(laps: Sequence[Lap]) -> Iterator[str]:
-    scores, series = scores_to_show(laps), dict[str, list[float]]()
+def _speed_ups(measurements: Sequence[Measurement]) -> Iterator[str]:
+    scores, series = scores_to_show(measurements), dict[str, list[float]]()
     for row in scores:
-        if row.recipe != laps[0].recipe:
+        if row.recipe != measurements[0].recipe:
             series.setdefault(flagged(row), []).append(row.speed_up or 0)
     yield "<h2>Speed-up by task</h2>"
     if series:
-        tasks = [row.task for row in scores if row.recipe == laps[0].recipe]
+        tasks = [row.task for row in scores if row.recipe == measurements[0].recipe]
         yield charts.bars_across("Times plain decoding's speed (dashed)", tasks, series, mark=1)
     yield _table(SCORE_COLUMNS, map(score_cells, scores), "scores")
 
 
-def _acceptance(laps: Sequence[Lap]) -> Iterator[str]:
-    sources = list(dict.fromkeys(source for lap in laps for source in lap.stats.accepted_by))
+def _acceptance(measurements: Sequence[Measurement]) -> Iterator[str]:
+    sources = list(dict.fromkeys(source for measurement in measurements for source in measurement.stats.accepted_by))
     colours = {source: charts.colour(index) for index, source in enumerate(sources)}
     if sources:
         yield "<h2>Acceptance by depth and drafter</h2>"
-    for recipe in dict.fromkeys(lap.recipe for lap in laps):
-        own = [lap.stats for lap in laps if lap.recipe == recipe]
+    for recipe in dict.fromkeys(measurement.recipe for measurement in measurements):
+        own = [measurement.stats for measurement in measurements if measurement.recipe == recipe]
         passes, series = sum(stats.passes for stats in own), {}
         for source in sources:
             by_depth = zip_longest(*(stats.accepted_by.get(source, ()) for stats in own), fillvalue=0)
@@ -130,13 +130,13 @@ def _quality(rows: Sequence[Quality]) -> Iterator[str]:
     yield _table(QUALITY_COLUMNS, map(quality_cells, rows), "quality")
 
 
-def _leaderboard(rows: Sequence[Standing]) -> Iterator[str]:
+def _leaderboard(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
     series = {f"at {t}": [row.speed_up[place] or 0 for row in rows] for place, t in enumerate(TEMPERATURES)}
     yield "<h2>Leaderboard</h2>"
     yield charts.bars_across(
         "Times plain decoding's speed (dashed), by temperature", list(map(flagged, rows)), series, 1
     )
-    yield _table(STANDING_COLUMNS, map(standing_cells, rows), "scores")
+    yield _table(LEADERBOARD_COLUMNS, map(leaderboard_cells, rows), "scores")
 
 
 def _load(points: Sequence[LoadPoint]) -> Iterator[str]:

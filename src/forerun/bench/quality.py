@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from forerun.audit.fit import Fit
 from forerun.bench.arithmetic import is_right
 from forerun.bench.prompts import Question
-from forerun.bench.race import ALL_TASKS, Lap, score
+from forerun.bench.race import ALL_TASKS, Measurement, score
 from forerun.engine.decoder import Decoder
 from forerun.engine.results import Output
 from forerun.sampling.options import Sampling
@@ -23,7 +23,7 @@ class Quality:
     answers: int
 
 
-class Examiner:
+class QualityScorer:
     """Collects a race's answers, and judges them when the timing is over."""
 
     def __init__(self, keys: Mapping[str, int]) -> None:
@@ -45,9 +45,9 @@ class Examiner:
             verdicts.append(bool(self._keys) and is_right(output.text, self._keys[question.id]))
         self._unmarked = {}
 
-    def judge(self, laps: Sequence[Lap]) -> list[Quality]:
+    def qualities(self, measurements: Sequence[Measurement]) -> list[Quality]:
         self.mark()
-        scores = {row.recipe: row for row in score(laps) if row.task == ALL_TASKS}
+        scores = {row.recipe: row for row in score(measurements) if row.task == ALL_TASKS}
         return [
             Quality(
                 recipe,

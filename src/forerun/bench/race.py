@@ -18,7 +18,7 @@ ALL_TASKS = "all"
 
 
 @dataclass(frozen=True)
-class Lap:
+class Measurement:
     question: str
     task: str
     recipe: str
@@ -64,10 +64,10 @@ def run_race(
     cue: Callable[[Question], None] = lambda _: None,
     collect: Callable[[Decoder, Decoder, int, Question, Sampling, Output], None] = lambda *_: None,
     start: int = 0,
-) -> list[Lap]:
+) -> list[Measurement]:
     """The first decoder is the baseline. Each sees each prompt once, with cold caches. `start` numbers the first."""
     requests = {decoder: make_requests(decoder, questions, sampling) for decoder in decoders}
-    laps = []
+    measurements = []
     for number, question in enumerate(questions):
         cue(question)
         first = (start + number) % len(decoders)
@@ -79,13 +79,18 @@ def run_race(
             tokens, same = len(output.token_ids), output.token_ids == plain.token_ids
             own_rate = rate(tokens, output.stats)
             speed_up = own_rate / plain_rate if own_rate and plain_rate else None
-            laps.append(
-                Lap(question.id, question.task, decoder.name, tokens, output.stats, speed_up, same, output.guarantee)
+            measurements.append(
+                Measurement(
+                    question.id, question.task, decoder.name, tokens, output.stats, speed_up, same, output.guarantee
+                )
             )
             collect(decoder, decoders[0], start + number, question, requests[decoder][number].sampler.options, output)
-        rates = (f"{lap.recipe} {rate(lap.tokens, lap.stats) or 0:.1f}" for lap in laps[-len(decoders) :])
+        rates = (
+            f"{measurement.recipe} {rate(measurement.tokens, measurement.stats) or 0:.1f}"
+            for measurement in measurements[-len(decoders) :]
+        )
         progress(f"{number + 1}/{len(questions)}: {', '.join(rates)} tokens/s")
-    return laps
+    return measurements
 
 
 def take_turns(requests: Mapping[Decoder, Request]) -> dict[Decoder, Output]:
@@ -117,33 +122,33 @@ def rate(tokens: int, stats: Stats) -> float | None:
     return (tokens - 1) / stats.decode_seconds if stats.decode_seconds else None
 
 
-def score(laps: Sequence[Lap]) -> list[Score]:
-    by_task: dict[tuple[str, str], list[Lap]] = {}
-    overall: dict[tuple[str, str], list[Lap]] = {}
-    for lap in laps:
-        by_task.setdefault((lap.task, lap.recipe), []).append(lap)
-        overall.setdefault((ALL_TASKS, lap.recipe), []).append(lap)
+def score(measurements: Sequence[Measurement]) -> list[Score]:
+    by_task: dict[tuple[str, str], list[Measurement]] = {}
+    overall: dict[tuple[str, str], list[Measurement]] = {}
+    for measurement in measurements:
+        by_task.setdefault((measurement.task, measurement.recipe), []).append(measurement)
+        overall.setdefault((ALL_TASKS, measurement.recipe), []).append(measurement)
     return [_score(*key, group) for key, group in (*by_task.items(), *overall.items())]
 
 
-def scores_to_show(laps: Sequence[Lap]) -> list[Score]:
+def scores_to_show(measurements: Sequence[Measurement]) -> list[Score]:
     """With one task, its rows are the totals."""
-    is_one_task = len({lap.task for lap in laps}) == 1
-    return [row for row in score(laps) if not (is_one_task and row.task == ALL_TASKS != laps[0].task)]
+    is_one_task = len({measurement.task for measurement in measurements}) == 1
+    return [row for row in score(measurements) if not (is_one_task and row.task == ALL_TASKS != measurements[0].task)]
 
 
-def _score(task: str, recipe: str, laps: list[Lap]) -> Score:
-    rates = [value for lap in laps if (value := rate(lap.tokens, lap.stats))]
-    speed_ups = [lap.speed_up for lap in laps if lap.speed_up]
-    passes = sum(lap.stats.passes for lap in laps)
+def _score(task: str, recipe: str, measurements: list[Measurement]) -> Score:
+    rates = [value for measurement in measurements if (value := rate(measurement.tokens, measurement.stats))]
+    speed_ups = [measurement.speed_up for measurement in measurements if measurement.speed_up]
+    passes = sum(measurement.stats.passes for measurement in measurements)
     return Score(
         task=task,
         recipe=recipe,
-        prompts=len(laps),
+        prompts=len(measurements),
         tokens_per_second=geometric_mean(rates) if rates else None,
         speed_up=geometric_mean(speed_ups) if speed_ups else None,
-        tokens_per_pass=sum(lap.tokens - 1 for lap in laps) / passes if passes else None,
-        first_token_seconds=fmean(lap.stats.first_token_seconds for lap in laps),
-        same_text=sum(lap.same_text for lap in laps),
-        guarantee=laps[0].guarantee,
+        tokens_per_pass=sum(measurement.tokens - 1 for measurement in measurements) / passes if passes else None,
+        first_token_seconds=fmean(measurement.stats.first_token_seconds for measurement in measurements),
+        same_text=sum(measurement.same_text for measurement in measurements),
+        guarantee=measurements[0].guarantee,
     )

@@ -5,11 +5,11 @@ from typing import Any
 
 from forerun import _core
 from forerun.bench.acceptance import Acceptance
-from forerun.bench.leaderboard import Standing
+from forerun.bench.leaderboard import LeaderboardRow
 from forerun.bench.load import LoadPoint
 from forerun.bench.passes import PassReport
 from forerun.bench.quality import Quality
-from forerun.bench.race import Lap, score
+from forerun.bench.race import Measurement, score
 from forerun.engine.store import ModelStore
 from forerun.machine import processor_name
 from forerun.sampling.options import Sampling
@@ -38,21 +38,23 @@ class Setup:
 @dataclass(frozen=True)
 class Report:
     setup: Setup
-    laps: list[Lap]
+    measurements: list[Measurement]
     passes: PassReport | None
     notes: list[str]
     explanations: dict[str, list[str]]  # by recipe
     load: list[LoadPoint] = field(default_factory=list)
     quality: list[Quality] = field(default_factory=list)
     acceptance: list[Acceptance] = field(default_factory=list)
-    leaderboard: list[Standing] = field(default_factory=list)
+    leaderboard: list[LeaderboardRow] = field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.laps or self.passes or self.load or self.acceptance or self.leaderboard)
+        return not (self.measurements or self.passes or self.load or self.acceptance or self.leaderboard)
 
     def as_json(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION, **asdict(self), "scores": [asdict(row) for row in score(self.laps)]}
+        fields = asdict(self)
+        fields["laps"] = fields.pop("measurements")  # their name in this version of the format
+        return {"version": JSON_VERSION, **fields, "scores": [asdict(row) for row in score(self.measurements)]}
 
 
 def describe_setup(models: ModelStore, sampling: Sampling) -> Setup:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from forerun.bench.acceptance import COUNTS, Acceptance
-from forerun.bench.leaderboard import TEMPERATURES, Standing
+from forerun.bench.leaderboard import TEMPERATURES, LeaderboardRow
 from forerun.bench.load import LoadPoint
 from forerun.bench.passes import PassReport
 from forerun.bench.quality import Quality
@@ -20,14 +20,14 @@ PASS_COLUMNS = ("rows", "ms", "times one row", "limit, ms")
 LOAD_COLUMNS = ("clients", "server", "tokens/s", "times off", "first token", "each token", "same text")
 QUALITY_COLUMNS = ("recipe", "speed-up", "divergence", "right answers")
 ACCEPTANCE_COLUMNS = ("rule", "drafts", *(f"accepts one of {count}" for count in COUNTS))
-STANDING_COLUMNS = (
+LEADERBOARD_COLUMNS = (
     "recipe",
     "guarantee",
     *(f"{name} at {t}" for t in TEMPERATURES for name in ("tokens/pass", "speed-up")),
 )
 
 
-def flagged(row: Score | Quality | Standing) -> str:
+def flagged(row: Score | Quality | LeaderboardRow) -> str:
     return f"{row.recipe} (lossy)" if row.guarantee == "lossy" else row.recipe
 
 
@@ -40,7 +40,7 @@ def acceptance_cells(row: Acceptance) -> list[str]:
     return [row.rule, row.drafts, *(f"{rate:.3f}" for rate in row.rates)]
 
 
-def standing_cells(row: Standing) -> list[str]:
+def leaderboard_cells(row: LeaderboardRow) -> list[str]:
     figures = (x for pair in zip(row.tokens_per_pass, row.speed_up, strict=True) for x in pair)
     return [row.recipe, row.guarantee, *map(_figure, figures)]
 
@@ -86,8 +86,8 @@ def print_report(report: Report) -> None:
     if not console.is_terminal:
         console.width = 200
     console.print(str(report.setup))
-    if report.laps:
-        console.print(_table(SCORE_COLUMNS, map(score_cells, scores_to_show(report.laps)), labels=2))
+    if report.measurements:
+        console.print(_table(SCORE_COLUMNS, map(score_cells, scores_to_show(report.measurements)), labels=2))
     if report.load:
         console.print(_table(LOAD_COLUMNS, map(load_cells, report.load), labels=2))
     if report.quality:
@@ -95,7 +95,7 @@ def print_report(report: Report) -> None:
     if report.acceptance:
         console.print(_table(ACCEPTANCE_COLUMNS, map(acceptance_cells, report.acceptance), labels=2))
     if report.leaderboard:
-        console.print(_table(STANDING_COLUMNS, map(standing_cells, report.leaderboard), labels=2))
+        console.print(_table(LEADERBOARD_COLUMNS, map(leaderboard_cells, report.leaderboard), labels=2))
     for line in report.notes:
         console.print(line, soft_wrap=True)
     for recipe, lines in report.explanations.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from forerun.bench.prompts import Question
-from forerun.bench.race import Lap, make_requests, run_race
+from forerun.bench.race import Measurement, make_requests, run_race
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
@@ -73,7 +73,7 @@ def replay(
     trace: Trace,
     questions: Sequence[Question],
     progress: Callable[[str], None] = lambda _: None,
-) -> list[Lap]:
+) -> list[Measurement]:
     recordings = {tuple(r.tokens[: r.prompt_length]): r for r in trace.recordings}
 
     def cue(question: Question) -> None:

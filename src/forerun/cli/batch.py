@@ -32,7 +32,7 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Answer a file of prompts. The exit status is 1 if any row failed or was cut."""
-    from forerun.batch.calls import open_asker
+    from forerun.batch.calls import open_translator
     from forerun.batch.fields import read_batch
     from forerun.batch.formats import format_for
     from forerun.batch.job import Job
@@ -59,7 +59,7 @@ def batch(
         note("The model has no chat template, so it continues the text.")
         raw = True
     opener = partial(
-        open_asker,
+        open_translator,
         name=target.name,
         recipe=recipe,
         chosen=chosen,
@@ -77,9 +77,9 @@ def batch(
             setup = setup_on(cluster, partial(opener, cluster.options))
             answer = partial(answer_on, cluster, partial(opener, cluster.options))
         else:
-            asker = opener(options)
-            setup = asker.setup()
-            answer = partial(answer_rows, asker)
+            translator = opener(options)
+            setup = translator.setup()
+            answer = partial(answer_rows, translator)
         start = time.perf_counter()
         answers = stack.enter_context(open_answers(out, out_format, Job(rows, setup, old_settings), overwrite))
         wanted = answers.unanswered()

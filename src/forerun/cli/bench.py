@@ -103,9 +103,9 @@ def bench(
 
 def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
     from forerun.bench.arithmetic import arithmetic_questions
-    from forerun.bench.heats import make_heats
+    from forerun.bench.groups import make_race_groups
     from forerun.bench.passes import measure_passes
-    from forerun.bench.quality import Examiner
+    from forerun.bench.quality import QualityScorer
     from forerun.bench.race import run_race
     from forerun.bench.report import Report, describe_setup
     from forerun.bench.traces import record
@@ -128,19 +128,23 @@ def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOption
         chosen, questions = _sampling(sampling, max_new_tokens=160), list(problems)
         keys = {question.id: answer for question, answer in problems.items()}
     models = model.open()
-    heats, examiner = make_heats(models, recipes), Examiner(keys)
+    groups, scorer = make_race_groups(models, recipes), QualityScorer(keys)
     if options.record or options.save_costs:
         table = measure_cost_table(models)
         if options.save_costs:
             table.write(options.save_costs)
         if options.record:
             record(models, questions, chosen, table, note).write(options.record)
-    races = (run_race(heat, questions, chosen, note, collect=examiner.collect) for heat in heats if options.race)
-    laps = [lap for race in races for lap in race]
-    quality = examiner.judge(laps) if keys or any(lap.guarantee == "lossy" for lap in laps) else []
+    races = (run_race(group, questions, chosen, note, collect=scorer.collect) for group in groups if options.race)
+    measurements = [measurement for race in races for measurement in race]
+    quality = (
+        scorer.qualities(measurements)
+        if keys or any(measurement.guarantee == "lossy" for measurement in measurements)
+        else []
+    )
     passes = measure_passes(models) if options.passes else None
-    explanations = {name: lines for heat in heats for name, lines in _explanations(heat, options).items()}
-    return Report(describe_setup(models, chosen), laps, passes, [], explanations, quality=quality)
+    explanations = {name: lines for group in groups for name, lines in _explanations(group, options).items()}
+    return Report(describe_setup(models, chosen), measurements, passes, [], explanations, quality=quality)
 
 
 def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
@@ -154,9 +158,9 @@ def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOp
     every = (*NAMED, *(method.recipe.name for method in registered_methods()))
     recipes, chosen = find_recipes(options.recipes if options.speculate else every), _sampling(sampling)
     questions, models = options.questions(), model.open()
-    standings, notes = run_leaderboard(models, recipes, questions, chosen, note)
+    leaderboard, notes = run_leaderboard(models, recipes, questions, chosen, note)
     setup = dataclasses.replace(describe_setup(models, chosen), temperature=None)
-    return Report(setup, [], None, notes, {}, leaderboard=standings)
+    return Report(setup, [], None, notes, {}, leaderboard=leaderboard)
 
 
 def _bound(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
@@ -220,12 +224,12 @@ def _replay_trace(model: ModelOptions, sampling: SamplingOptions, options: RaceO
     table = read_cost_table(options.costs) if options.costs else trace.costs
     models = ReplayedModels(trace, table, **given)
     decoders = replay_decoders(models, recipes)
-    laps = replay(models, decoders, trace, questions, note)
+    measurements = replay(models, decoders, trace, questions, note)
     notes = [f"{REPLAY_NOTE} Costs are from {options.costs or options.replay}."]
     for weights in models.drafts.keys() - table.drafts.keys():
         origin = "the trace's" if weights in trace.costs.drafts else "its real ones here"
         notes.append(f"The table has no costs for a draft model in {weights}, so they are {origin}.")
-    return Report(describe_setup(models, trace.sampling), laps, None, notes, _explanations(decoders, options))
+    return Report(describe_setup(models, trace.sampling), measurements, None, notes, _explanations(decoders, options))
 
 
 def _explanations(decoders: "list[Decoder]", options: RaceOptions) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from forerun.bench.load import Contender, prompts_needed, run_load
+from forerun.bench.load import Endpoint, prompts_needed, run_load
 from forerun.bench.own_server import own_server
 from forerun.bench.prompts import Question
 from forerun.bench.report import Report, describe_setup
@@ -43,16 +43,16 @@ def measure_load(
             for n, r in (recipes or {"off": "off"}).items()
         ]
         plain = dataclasses.replace(own[0], name="off", fields={"speculate": False})
-        contenders = [plain, *(own if recipes else ()), *others]
+        endpoints = [plain, *(own if recipes else ()), *others]
         mixed = random.Random(0).sample(questions, len(questions))  # so that each level has every task
-        points = run_load(contenders, levels, mixed, _as_fields(sampling), requests, note)
+        points = run_load(endpoints, levels, mixed, _as_fields(sampling), requests, note)
     return Report(setup, [], None, notes, {}, points)
 
 
-def _peer(given: str) -> Contender:
+def _peer(given: str) -> Endpoint:
     if not (found := re.fullmatch(r"([^=]+)=(https?://[\w.:\[\]-]+(?:/\S*)?)", given)):
         raise ForerunError(f"--server takes NAME=URL, such as other=http://127.0.0.1:8080, not {given!r}")
-    return Contender(found[1], found[2])
+    return Endpoint(found[1], found[2])
 
 
 def _as_fields(sampling: Sampling) -> dict[str, Any]:

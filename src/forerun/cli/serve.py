@@ -93,13 +93,13 @@ def _open_host(
         from forerun.training.online import Learner
 
         learner = Learner(models, recipe, across_keys)
-        decoder, study = learner.decoder, learner.study
+        decoder, idle_work = learner.decoder, learner.work_while_idle
     else:
-        (decoder,), study = make_decoders(models, [recipe]), None
+        (decoder,), idle_work = make_decoders(models, [recipe]), None
     warm_up([decoder])
     decoder.forget()
     names = names or [models.model.name]
-    return LocalHost(Service(decoder, names[0], defaults), names, max_queue, study, several_keys)
+    return LocalHost(Service(decoder, names[0], defaults), names, max_queue, idle_work, several_keys)
 
 
 def _keys(given: list[str]) -> list[str]:

@@ -15,14 +15,14 @@ from forerun.api.call import Call, Service
 from forerun.api.dialect import Writer
 from forerun.api.errors import ApiError, as_api_error, check_model_name
 from forerun.machine import free_memory
+from forerun.server.call_memory import CallMemory
 from forerun.server.host import About, Frame, Part, Ticket
 from forerun.server.json_text import encode_in_slices, parse_body, parsed_bytes
-from forerun.server.lanes import Lanes
-from forerun.server.ledger import Ledger
 from forerun.server.metrics import Metrics
 from forerun.server.quota import Claim, Quota
 from forerun.server.stream_encoder import StreamEncoder
-from forerun.server.worker import Job, Study, Worker
+from forerun.server.thread_pools import ThreadPools
+from forerun.server.worker import IdleWork, Job, Worker
 
 # Encoding is measured in entries, which are tokens and log-probabilities.
 _INLINE_ENTRIES = 128  # so few take less time than handing them to a thread
@@ -37,23 +37,23 @@ class LocalHost:
         service: Service,
         names: Sequence[str],
         most_requests: int,
-        study: Study | None = None,
+        idle_work: IdleWork | None = None,
         several_keys: bool = False,
     ) -> None:
         decoder = service.decoder
         self.about = About(names, decoder.context, decoder.models.describe_memory(decoder.context))
         self._service = replace(service, defers_grammars=True)
         self._metrics = Metrics(decoder.loop)
-        self._worker = Worker(decoder.loop, self._metrics, study)
+        self._worker = Worker(decoder.loop, self._metrics, idle_work)
         self._places = Quota(most_requests, several_keys)
-        self._ledger = Ledger(max(limits.LEAST_CALLS_BYTES, free_memory() // _SHARE_OF_FREE_MEMORY), several_keys)
-        self._lanes = Lanes()
+        self._memory = CallMemory(max(limits.LEAST_CALLS_BYTES, free_memory() // _SHARE_OF_FREE_MEMORY), several_keys)
+        self._pools = ThreadPools()
         # These threads only wait for other processes, so each call may have one.
         self._compilers = ThreadPoolExecutor(most_requests, "forerun-grammar")
 
     async def start(self) -> None:
         self._worker.start()
-        self._reviews = asyncio.create_task(self._ledger.watch())
+        self._reviews = asyncio.create_task(self._memory.watch())
 
     async def stop(self) -> None:
         self._reviews.cancel()
@@ -73,10 +73,10 @@ class LocalHost:
             places = held.enter_context(Claim(self._places, tenant))
             places.request(1)
             is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
-            call, writer, body_bytes = await self._lanes.run(tenant, partial(self._prepare, ticket), is_large)
+            call, writer, body_bytes = await self._pools.run(tenant, partial(self._prepare, ticket), is_large)
             places.request(len(call.requests))
             job = Job(call.requests, call.stream)
-            held.enter_context(self._ledger.counting(job, call, tenant, body_bytes))
+            held.enter_context(self._memory.counting(job, call, tenant, body_bytes))
             if call.has_grammars:
                 abandoned = threading.Event()
                 held.callback(call.release_grammars)
@@ -92,7 +92,7 @@ class LocalHost:
             async for _ in _news(job):
                 async for part in self._new_parts(job, call, encoder, tenant):
                     yield part
-            closing = await self._lanes.run(tenant, lambda: encoder.closing(call.result()), _is_heavy(call))
+            closing = await self._pools.run(tenant, lambda: encoder.closing(call.result()), _is_heavy(call))
             yield Part(True, [closing])
 
     def _prepare(self, ticket: Ticket) -> tuple[Call, Writer, int]:
@@ -114,7 +114,7 @@ class LocalHost:
             pass
         heavy = _is_heavy(call)
         encode = encode_in_slices if heavy else json.dumps
-        text = await self._lanes.run(tenant, lambda: encode(writer.whole(call.result())), heavy)
+        text = await self._pools.run(tenant, lambda: encode(writer.whole(call.result())), heavy)
         return Part(False, [Frame(text)])
 
     async def _new_parts(self, job: Job, call: Call, encoder: StreamEncoder, tenant: str) -> AsyncIterator[Part]:
@@ -124,7 +124,7 @@ class LocalHost:
             entries = call.unread_entries()
             heavy = entries > _LIGHT_ENTRIES
             encode = partial(encoder.tokens, islice(events, _TOKENS_PER_PART), heavy)
-            frames = encode() if entries <= _INLINE_ENTRIES else await self._lanes.run(tenant, encode, heavy)
+            frames = encode() if entries <= _INLINE_ENTRIES else await self._pools.run(tenant, encode, heavy)
             if frames:
                 yield Part(True, frames)
             if len(frames) < _TOKENS_PER_PART:

@@ -17,11 +17,11 @@ from forerun.api.errors import ApiError, as_api_error
 from forerun.cluster.notices import Inbox
 from forerun.server.deployment import Routed
 from forerun.server.host import About, Part, Ticket
-from forerun.server.lanes import Lanes
 from forerun.server.metrics import merged
 from forerun.server.prefixes import prefix_of
 from forerun.server.quota import Claim, Quota
 from forerun.server.resuming import Sent
+from forerun.server.thread_pools import ThreadPools
 
 _ASKING_SECONDS = 5
 # With no replica running, a call waits for this long for one to load.
@@ -35,7 +35,7 @@ class RemoteHost:
     def __init__(self, handle: Any, most_calls: int, several_keys: bool = False) -> None:
         self._handle, self._secret = handle, secrets.token_bytes(16)
         self._places = Quota(most_calls, several_keys)
-        self._lanes = Lanes()
+        self._pools = ThreadPools()
         self._inbox, self._seconds_down = Inbox(), 0
         self.about: About = handle.about.remote().result()
 
@@ -61,7 +61,7 @@ class RemoteHost:
         with Claim(self._places, tenant) as place:
             place.request(1)
             is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
-            prefix = await self._lanes.run(tenant, partial(prefix_of, ticket, self._secret), is_large)
+            prefix = await self._pools.run(tenant, partial(prefix_of, ticket, self._secret), is_large)
             routed, sent = Routed(prefix, ticket), Sent()
             # Once more and no more, in case this very call is what kills them.
             for is_last in (False, True):

@@ -12,7 +12,7 @@ from forerun.engine.loop import Loop
 from forerun.engine.request import Request
 from forerun.server.metrics import Metrics
 
-Study = Callable[[], bool]
+IdleWork = Callable[[], bool]
 """Does a small piece of work for idle times, and returns whether there may be more."""
 
 _QUIET_SECONDS = 0.5  # a client that sends one request after another is not idle between them
@@ -42,8 +42,8 @@ class Job:
 class Worker:
     """A slow reader never holds a request up: its tokens wait for it, and there are at most a context of them."""
 
-    def __init__(self, loop: Loop, metrics: Metrics, study: Study | None = None) -> None:
-        self._study = study
+    def __init__(self, loop: Loop, metrics: Metrics, idle_work: IdleWork | None = None) -> None:
+        self._idle_work = idle_work
         self._loop, self._metrics = loop, metrics
         self._jobs: dict[Request, Job] = {}  # until each request has ended
         self._changed = threading.Condition()
@@ -93,13 +93,13 @@ class Worker:
                 self._events.call_soon_threadsafe(_wake, set(self._jobs.values()))
 
     def _wait_for_work(self) -> bool:
-        patience = _QUIET_SECONDS if self._study else None
+        patience = _QUIET_SECONDS if self._idle_work else None
         while True:
             with self._changed:
                 if self._changed.wait_for(lambda: self._jobs or self._stopping, patience):
                     return not self._stopping
             try:
-                patience = 0 if self._study and self._study() else None
+                patience = 0 if self._idle_work and self._idle_work() else None
             except Exception:
                 log.exception("Learning failed, so the drafter stays as it is")
 

@@ -18,7 +18,7 @@ from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, TooLongError
 from forerun.models.tensors import FLOAT_BYTES
 from forerun.sampling.options import Sampling
-from forerun.training.examples import Example, Keep, Verdicts
+from forerun.training.examples import DecisionData, Example, Keep
 from forerun.training.plan import Plan
 from forerun.verifying.base import Verifier
 
@@ -58,7 +58,7 @@ class Prompts:
 class Answer(NamedTuple):
     number: int
     tokens: int
-    item: Example | Verdicts
+    item: Example | DecisionData
 
 
 class Answerer(NamedTuple):
@@ -70,7 +70,7 @@ class Answerer(NamedTuple):
     draft: Path | None = None  # in place of the engine's
 
     def decoder(self, models: ModelStore, keep: Callable[[Answer], None]) -> Decoder:
-        def kept(request: DraftRequest, item: Example | Verdicts) -> None:
+        def kept(request: DraftRequest, item: Example | DecisionData) -> None:
             keep(Answer(int(request.owner), len(request.tokens) - request.prompt_length, item))
 
         models = models.with_draft(self.draft, lasting=False) if self.draft else models

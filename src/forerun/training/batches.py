@@ -57,23 +57,23 @@ class Batch:
         return rows.minimum(self._lasts), rows <= self._lasts
 
 
-class Deck:
+class BatchSampler:
     """Deals batches, shuffling again for each pass through the examples."""
 
-    def __init__(self, examples: Sequence[Example], seed: Sequence[int], dealt: int = 0) -> None:
-        self._examples, self._seed, self.dealt = examples, seed, dealt
+    def __init__(self, examples: Sequence[Example], seed: Sequence[int], taken: int = 0) -> None:
+        self._examples, self._seed, self.taken = examples, seed, taken
         self._order: tuple[int, Sequence[int]] = -1, ()
 
-    def deal(self, roots: int, at_least: int = 1) -> list[Example]:
+    def next_batch(self, roots: int, at_least: int = 1) -> list[Example]:
         """Long prompts with short answers make a smaller batch, since every row takes memory."""
         hand, rows = list[Example](), _ROWS_PER_ROOT * roots
         while len(hand) < at_least or (roots > 0 and rows > 0 and len(hand) < len(self._examples)):
-            epoch, place = divmod(self.dealt, len(self._examples))
+            epoch, place = divmod(self.taken, len(self._examples))
             if self._order[0] != epoch:
                 self._order = (
                     epoch,
                     np.random.default_rng([*self._seed, epoch]).permutation(len(self._examples)).tolist(),
                 )
             hand.append(self._examples[self._order[1][place]])
-            self.dealt, roots, rows = self.dealt + 1, roots - hand[-1].roots, rows - len(hand[-1].states)
+            self.taken, roots, rows = self.taken + 1, roots - hand[-1].roots, rows - len(hand[-1].states)
         return hand

@@ -18,7 +18,7 @@ from forerun.models.drafters.record import FILE as RECORD
 from forerun.stored import Arrays
 from forerun.training import judging
 from forerun.training.answers import Answerer, mostly_greedy
-from forerun.training.examples import Shards, Verdicts
+from forerun.training.examples import DecisionData, Shards
 from forerun.training.report import Point, Summary
 from forerun.training.session import Session
 from forerun.training.sources import given_source
@@ -49,8 +49,8 @@ class DecisionRun:
             learned, held_out = judging.read_pairs(session, self._pairs, until)
         else:
             answerer = Answerer(session.prompts, partial(mostly_greedy, plan), partial(watched, self._kind))
-            session.collect(Verdicts, "verdicts", answerer, _COLLECTING_SHARE * end, plan.answers)
-            learned, held_out = session.divided(Shards(session.work.folder, Verdicts))
+            session.collect(DecisionData, "verdicts", answerer, _COLLECTING_SHARE * end, plan.answers)
+            learned, held_out = session.split_held_out(Shards(session.work.folder, DecisionData))
         weights, points = fit(
             self._kind, learned, held_out or learned, plan.steps or _STEPS, plan.learning_rate, plan.seed
         )
@@ -79,7 +79,12 @@ def _written_summary(folder: Path) -> Summary:
 
 
 def fit(
-    kind: str, learned: Sequence[Verdicts], held_out: Sequence[Verdicts], steps: int, rate: float | None, seed: int
+    kind: str,
+    learned: Sequence[DecisionData],
+    held_out: Sequence[DecisionData],
+    steps: int,
+    rate: float | None,
+    seed: int,
 ) -> tuple[Arrays, list[Point]]:
     """Keeps the weights that did best on what is held out."""
     generator = torch.Generator().manual_seed(seed)
@@ -143,6 +148,6 @@ def _first_weights(kind: str, features: Tensor, generator: torch.Generator) -> d
     return weights
 
 
-def _joined(items: Sequence[Verdicts]) -> tuple[Tensor, Tensor]:
+def _joined(items: Sequence[DecisionData]) -> tuple[Tensor, Tensor]:
     features, labels = (torch.from_numpy(np.concatenate(column)) for column in zip(*items, strict=True))
     return features, labels

@@ -13,13 +13,13 @@ from forerun.errors import ForerunError, UnavailableError
 from forerun.models.drafters.formats import make_network
 from forerun.models.model import Model
 from forerun.training.answers import Answerer, sampled
-from forerun.training.batches import Deck
+from forerun.training.batches import BatchSampler
 from forerun.training.examples import Example, Shards
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
 from forerun.training.report import Point, Summary
+from forerun.training.rollouts import recorded_rollout
 from forerun.training.session import Session
-from forerun.training.speakers import recorded
 from forerun.training.students import standalone, starts
 from forerun.training.students.base import Student
 from forerun.training.students.designs import WINDOW, design
@@ -49,23 +49,27 @@ class DrafterRun:
         self._cycles = 1 if plan.text == "target" else _ON_POLICY_CYCLES
         self._points: list[Point] = []
         self._trainer: Trainer | None = None
-        self._tokens, self._dealt = 0, (0, 0)  # how many examples of which cycle
+        self._tokens, self._taken = 0, (0, 0)  # how many examples of which cycle
         if plan.architecture == STANDALONE:
             self._base, self._layers = self._find_base()
             standalone.check_standalone(self._base, target, self._layers, plan.width, plan.exits)
             self._taps, self._window = list[int](), standalone.WINDOW
-            self._can_speak = not (plan.width or self._layers)
+            self._can_draft_at_start = not (plan.width or self._layers)
         elif given.name is None:
             config = design(plan, target, starts.vocabulary_size(plan, target))
             self._taps, self._window = list(make_network(config, (), target.dimensions).taps), WINDOW
-            self._can_speak = False
+            self._can_draft_at_start = False
         else:
             if not given.trained or given.trained.network.kind != plan.architecture:
                 raise ForerunError(f"--draft is where training starts, and {given.name} is no {plan.architecture}")
             if plan.depth or plan.vocabulary or plan.layers or "fspad" in plan.objectives:
                 raise ForerunError("--draft has its shape already: leave out --depth, --vocabulary, --layers and fspad")
             starts.check_can_learn(given.trained)
-            self._taps, self._window, self._can_speak = list(given.trained.network.taps), given.trained.window, True
+            self._taps, self._window, self._can_draft_at_start = (
+                list(given.trained.network.taps),
+                given.trained.window,
+                True,
+            )
         if self._taps:
             session.models.loader.check_shows_states()
 
@@ -96,7 +100,7 @@ class DrafterRun:
 
     @cached_property
     def _examples(self) -> tuple[list[Example], list[Example]]:
-        return self._session.divided(Shards(self._session.work.folder, Example))
+        return self._session.split_held_out(Shards(self._session.work.folder, Example))
 
     def _stages(self) -> list[Stage]:
         answering = _STANDALONE_ANSWERING_SHARE if self._plan.architecture == STANDALONE else _ANSWERING_SHARE
@@ -126,7 +130,7 @@ class DrafterRun:
 
     def _answer(self, cycle: int, until: float) -> None:
         session, plan, folder = self._session, self._plan, None
-        text = plan.text if cycle or self._can_speak else "target"
+        text = plan.text if cycle or self._can_draft_at_start else "target"
         if cycle:
             folder = session.work.folder.resolve() / "current"
             self._trainer = self._trainer or self._start("learn")
@@ -134,7 +138,7 @@ class DrafterRun:
                 shutil.rmtree(folder, ignore_errors=True)
                 self._trainer.student.save(folder, session.record())
             session.accelerator.wait_for_everyone()
-        parts = partial(recorded, text, self._taps, self._window, plan.max_tokens)
+        parts = partial(recorded_rollout, text, self._taps, self._window, plan.max_tokens)
         answers = plan.answers and max(2, plan.answers * (cycle + 1) // self._cycles)
         session.collect(
             Example, f"cycle{cycle}", Answerer(session.prompts, partial(sampled, plan), parts, folder), until, answers
@@ -155,7 +159,7 @@ class DrafterRun:
         path = session.work.folder / f"{kind}.safetensors"
         notes = trainer.restore(path) if path.exists() else {}
         self._points = [Point(**point) for point in notes.get("points", ())]
-        self._tokens, self._dealt = notes.get("tokens", 0), notes.get("dealt", (0, 0))
+        self._tokens, self._taken = notes.get("tokens", 0), notes.get("dealt", (0, 0))
         return trainer
 
     def _new_student(self) -> Student:
@@ -163,7 +167,7 @@ class DrafterRun:
         session, plan, models = self._session, self._plan, self._session.models
         like, examples = (
             frozen_like(session.accelerator),
-            session.divided(Shards(session.work.folder, Example, "cycle0"))[0],
+            session.split_held_out(Shards(session.work.folder, Example, "cycle0"))[0],
         )
         torch.manual_seed(plan.seed)
         if plan.architecture == STANDALONE:
@@ -180,7 +184,9 @@ class DrafterRun:
         trainer = (self._trainer if stage.kind == "learn" else None) or self._start(stage.kind)
         self._trainer = trainer if stage.kind == "learn" else None
         learned, held_out = self._examples
-        deck = Deck(learned, (plan.seed, stage.cycle), self._dealt[1] if self._dealt[0] == stage.cycle else 0)
+        batches = BatchSampler(
+            learned, (plan.seed, stage.cycle), self._taken[1] if self._taken[0] == stage.cycle else 0
+        )
         processes, cycles = session.accelerator.num_processes, self._cycles if stage.kind == "learn" else 1
         usual = _GPU_BATCH_TOKENS if session.accelerator.device.type == "cuda" else trainer.student.batch_tokens
         roots = plan.batch_tokens or usual * processes
@@ -190,7 +196,7 @@ class DrafterRun:
             self._add_point(trainer, held_out, losses)
         now = session.agreed_seconds()
         until -= min(now - before, (until - now) / 2)  # it is judged once more at the end
-        if not deck.dealt:
+        if not batches.taken:
             work.stage_began = now
         if now >= until and not (trainer.steps or plan.steps):
             raise ForerunError("no time is left to learn: repeat the command with more --minutes, and it goes on")
@@ -202,9 +208,9 @@ class DrafterRun:
                 progress = (stage.cycle + (now - work.stage_began) / max(1e-3, until - work.stage_began)) / cycles
             if progress >= (stage.cycle + 1) / cycles and trainer.steps:
                 break
-            examples = deck.deal(roots, processes)
+            examples = batches.next_batch(roots, processes)
             losses.append(trainer.step(examples, progress))
-            self._tokens, self._dealt = self._tokens + sum(own.roots for own in examples), (stage.cycle, deck.dealt)
+            self._tokens, self._taken = self._tokens + sum(own.roots for own in examples), (stage.cycle, batches.taken)
             session.show(f"Learning: step {trainer.steps}, loss {losses[-1]:.3f}", now=False)
             if (now := session.agreed_seconds()) > point_due and not plan.steps:
                 self._add_point(trainer, held_out, losses)
@@ -220,7 +226,7 @@ class DrafterRun:
         self._save(trainer, stage)
 
     def _add_point(self, trainer: Trainer, held_out: Sequence[Example], losses: list[float]) -> None:
-        acceptance = [[], *trainer.judge(held_out)][-1]
+        acceptance = [[], *trainer.evaluate(held_out)][-1]
         self._points.append(
             Point(trainer.steps, self._tokens, sum(losses) / len(losses) if losses else None, acceptance)
         )
@@ -230,7 +236,7 @@ class DrafterRun:
 
     def _save(self, trainer: Trainer, stage: Stage) -> None:
         if self._session.is_main:
-            notes = {"points": list(map(asdict, self._points)), "tokens": self._tokens, "dealt": self._dealt}
+            notes = {"points": list(map(asdict, self._points)), "tokens": self._tokens, "dealt": self._taken}
             trainer.save(self._session.work.folder / f"{stage.kind}.safetensors", notes)
             self._session.save_progress()
         self._session.accelerator.wait_for_everyone()

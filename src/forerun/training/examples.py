@@ -31,28 +31,28 @@ class Example(NamedTuple):
         return len(self.top_tokens) - 1
 
 
-class Verdicts(NamedTuple):
+class DecisionData(NamedTuple):
     """What a decision head saw during one answer, and what it should have said."""
 
     features: Floats
     labels: Floats
 
 
-T = TypeVar("T", Example, Verdicts)
-Keep = Callable[[DraftRequest, Example | Verdicts], None]
+T = TypeVar("T", Example, DecisionData)
+Keep = Callable[[DraftRequest, Example | DecisionData], None]
 
 
-def size_of(item: Example | Verdicts) -> int:
+def size_of(item: Example | DecisionData) -> int:
     return sum(array.nbytes for array in item)
 
 
 class ShardWriter:
     def __init__(self, folder: Path, stem: str, before_writing: Callable[[], None]) -> None:
         self._folder, self._stem, self._before_writing = folder, stem, before_writing
-        self._waiting: list[tuple[int, Example | Verdicts]] = []
+        self._waiting: list[tuple[int, Example | DecisionData]] = []
         self._bytes, self._due = 0, time.monotonic() + _SHARD_SECONDS
 
-    def add(self, number: int, item: Example | Verdicts) -> None:
+    def add(self, number: int, item: Example | DecisionData) -> None:
         if self._bytes + size_of(item) > _SHARD_BYTES or time.monotonic() > self._due:
             self.flush()
         self._waiting.append((number, item))

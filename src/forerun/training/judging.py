@@ -14,7 +14,7 @@ from forerun.bench.prompts import Question
 from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, TooLongError
 from forerun.prompts.reader import read_rows
-from forerun.training.examples import Verdicts
+from forerun.training.examples import DecisionData
 from forerun.training.plan import Plan
 from forerun.training.session import Session
 from forerun.tree import Floats
@@ -51,9 +51,9 @@ def load_pairs(plan: Plan) -> list[Pair]:
     return pairs
 
 
-def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[list[Verdicts], list[Verdicts]]:
+def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[list[DecisionData], list[DecisionData]]:
     """Every token of the right answer is sound, and the first at which the wrong one differs is a fault."""
-    models, learned, held_out = session.models, list[Verdicts](), list[Verdicts]()
+    models, learned, held_out = session.models, list[DecisionData](), list[DecisionData]()
     tokenizer = models.model.tokenizer
     for number, (question, right, wrong) in enumerate(pairs[: session.plan.answers]):
         if session.work.seconds > until and learned and not session.plan.answers:
@@ -69,7 +69,7 @@ def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[l
                 _states(models, prompt + faulty[:fault], faulty[fault : fault + 1]),
             ]
             labels = np.array([1] * len(sound) + [0], np.float32)
-            (learned if number % _HELD_OUT_EVERY else held_out).append(Verdicts(np.concatenate(states), labels))
+            (learned if number % _HELD_OUT_EVERY else held_out).append(DecisionData(np.concatenate(states), labels))
         session.show(f"Reading: {number + 1} pairs of answers", now=False)
     if not learned:
         raise ForerunError("no pair fits the context with a wrong answer that departs from the right one: give others")
@@ -93,16 +93,16 @@ def _states(models: ModelStore, before: list[int], tokens: list[int]) -> Floats:
     return np.concatenate(parts)
 
 
-def _planted(dice: random.Random) -> Iterator[Pair]:
+def _planted(rng: random.Random) -> Iterator[Pair]:
     """Worked answers to problems that the benchmark does not ask. The wrong one has a slip in a number or a sign."""
     asked = {question.text for question in arithmetic_questions(200)}
     for place in range(_BUILT_IN_PAIRS):
-        text, sums = draw_problem(dice, place)
+        text, sums = draw_problem(rng, place)
         if text in asked:
             continue
-        opening, forms, ending = dice.choice(_OPENINGS), dice.choices(_STEPS, k=len(sums)), dice.choice(_ENDINGS)
-        slipped, at = list(sums), dice.randrange(len(sums))
-        slipped[at] = _slip(sums[at], dice)
+        opening, forms, ending = rng.choice(_OPENINGS), rng.choices(_STEPS, k=len(sums)), rng.choice(_ENDINGS)
+        slipped, at = list(sums), rng.randrange(len(sums))
+        slipped[at] = _slip(sums[at], rng)
         right, wrong = (
             opening + "".join(form.format(own.left_side, own.result) for form, own in zip(forms, steps, strict=True))
             for steps in (sums, slipped)
@@ -110,12 +110,12 @@ def _planted(dice: random.Random) -> Iterator[Pair]:
         yield Pair(Question(str(place), "arithmetic", text), right + ending.format(sums[-1].result), wrong)
 
 
-def _slip(step: Sum, dice: random.Random) -> Sum:
-    field = dice.choice(("first", "sign", "second", "result", "result"))
+def _slip(step: Sum, rng: random.Random) -> Sum:
+    field = rng.choice(("first", "sign", "second", "result", "result"))
     if field == "sign":
-        return step._replace(sign=dice.choice([sign for sign in "+-*/" if sign != step.sign]))
+        return step._replace(sign=rng.choice([sign for sign in "+-*/" if sign != step.sign]))
     value = getattr(step, field)
     others = [
         value + change for change in (-20, -10, -3, -2, -1, 1, 2, 3, 10, 20, value) if change and value + change >= 0
     ]
-    return step._replace(**{field: dice.choice(others)})
+    return step._replace(**{field: rng.choice(others)})

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.training.batches import Batch
-from forerun.training.divergences import DIVERGENCES, Laws, coarse_laws
+from forerun.training.divergences import DIVERGENCES, Distributions, coarse_distributions
 from forerun.training.plan import ACROSS_STEPS
 from forerun.training.students.base import Round, Student
 
@@ -37,18 +37,18 @@ class Objective(torch.nn.Module):
             referred = [own.unroll(batch, self.rounds) for own in self._references]
         total, reached = batch.top_probs.new_zeros(()), torch.ones_like(rounds[0].valid)
         for place, own in enumerate(rounds):
-            laws = self._laws(own, batch)
-            losses = self._divergence(laws)
+            probs = self._distributions(own, batch)
+            losses = self._divergence(probs)
             counted = own.valid & reached & (student.places[batch.top_tokens[own.rows, 0]] >= 0)
             if referred:
-                gaps = losses.detach() - self._divergence(self._laws(referred[0][place], batch))
+                gaps = losses.detach() - self._divergence(self._distributions(referred[0][place], batch))
                 counted = most_learnable(gaps, counted, batch)
             if student.predicts_states:
                 wanted = batch.states[own.rows]
                 misses = functional.smooth_l1_loss(own.state[:, : wanted.shape[1]].float(), wanted, reduction="none")
                 losses = misses.mean(1) + _BESIDE_STATES * losses
             if "hass" in names:
-                losses = losses - (laws.target * laws.draft_logs)[:, :_HASS_TOKENS].sum(1)
+                losses = losses - (probs.target * probs.draft_logs)[:, :_HASS_TOKENS].sum(1)
             if "coral" in names and own.depth:
                 losses = losses + _CORAL_WEIGHT * misalignment(own, rounds[0], batch)
             if "griffin" in names:  # deeper rows count only where a tree would have had the true token
@@ -57,8 +57,10 @@ class Objective(torch.nn.Module):
             total = total + _DEPTH_WEIGHT**own.depth * (losses * counted).sum()
         return total / sum(_DEPTH_WEIGHT**own.depth for own in rounds)
 
-    def _laws(self, own: Round, batch: Batch) -> Laws:
-        return coarse_laws(own.logits, self.student.places[batch.top_tokens[own.rows]], batch.top_probs[own.rows])
+    def _distributions(self, own: Round, batch: Batch) -> Distributions:
+        return coarse_distributions(
+            own.logits, self.student.places[batch.top_tokens[own.rows]], batch.top_probs[own.rows]
+        )
 
 
 def most_learnable(gaps: Tensor, counted: Tensor, batch: Batch) -> Tensor:

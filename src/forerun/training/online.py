@@ -21,7 +21,7 @@ from forerun.errors import ForerunError
 from forerun.models.drafters.record import Record, Target
 from forerun.recipes.build import build_source
 from forerun.recipes.recipe import Recipe
-from forerun.training.batches import Deck
+from forerun.training.batches import BatchSampler
 from forerun.training.examples import Example, size_of
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
@@ -44,7 +44,7 @@ log = logging.getLogger("forerun")
 
 
 @dataclass
-class _Pupil:
+class _ReplayBuffer:
     """One owner's answers, the newest last."""
 
     learned: deque[Example] = field(default_factory=deque)
@@ -53,11 +53,11 @@ class _Pupil:
 
 
 class Learner:
-    """All of it runs on the loop's own thread, and `study` only while there is no request."""
+    """All of it runs on the loop's own thread, and `work_while_idle` only while there is no request."""
 
     def __init__(self, models: ModelStore, recipe: Recipe, across_owners: bool = False) -> None:
         self._across_owners, self._first = across_owners, models
-        self._pupils: dict[str, _Pupil] = {}
+        self._buffers: dict[str, _ReplayBuffer] = {}
         self._order: deque[tuple[str, deque[Example]]] = deque()  # where each example is, the oldest first
         self._bytes = 0
         self._weights: OrderedDict[str, tuple[ModelStore, tempfile.TemporaryDirectory[str]]] = OrderedDict()
@@ -84,10 +84,10 @@ class Learner:
         self._accelerator = make_accelerator(models.loader.accelerator or "cpu")
         torch.set_num_threads(models.pool.threads)
 
-    def study(self) -> bool:
+    def work_while_idle(self) -> bool:
         """Does a small piece of work, and returns whether there may be more."""
         if self._round is None:
-            if (owner := next((owner for owner, pupil in self._pupils.items() if _is_due(pupil)), None)) is None:
+            if (owner := next((owner for owner, buffer in self._buffers.items() if _is_due(buffer)), None)) is None:
                 return False
             self._round = self._one_round(owner)
         current, self._round = self._round, None  # a round that fails is dropped
@@ -104,30 +104,34 @@ class Learner:
 
     def _keep(self, request: DraftRequest, example: Example) -> None:
         owner = "" if self._across_owners else request.owner
-        pupil = self._pupils.setdefault(owner, _Pupil())
+        buffer = self._buffers.setdefault(owner, _ReplayBuffer())
         # By its prompt, so that one that is asked again is not judged on what was learned from it.
         is_held_out = zlib.crc32(repr(request.tokens[: request.prompt_length]).encode()) % _HELD_OUT_EVERY == 0
-        (pile := pupil.held_out if is_held_out else pupil.learned).append(example)
-        pupil.fresh += 0 if is_held_out else example.roots
+        (pile := buffer.held_out if is_held_out else buffer.learned).append(example)
+        buffer.fresh += 0 if is_held_out else example.roots
         self._order.append((owner, pile))
         self._bytes += size_of(example)
         while self._bytes > BUFFER_BYTES:
             owner, pile = self._order.popleft()
             self._bytes -= size_of(pile.popleft())
-            if not (self._pupils[owner].learned or self._pupils[owner].held_out):
-                del self._pupils[owner]
+            if not (self._buffers[owner].learned or self._buffers[owner].held_out):
+                del self._buffers[owner]
 
     def _one_round(self, owner: str) -> Iterator[None]:
-        pupil = self._pupils[owner] = self._pupils.pop(owner)  # the others come first next time
-        fresh, pupil.fresh = pupil.fresh, 0
-        learned, held_out = _newest(pupil.learned, 4 * fresh), list(pupil.held_out)[-_MOST_JUDGED:]
+        buffer = self._buffers[owner] = self._buffers.pop(owner)  # the others come first next time
+        fresh, buffer.fresh = buffer.fresh, 0
+        learned, held_out = _newest(buffer.learned, 4 * fresh), list(buffer.held_out)[-_MOST_JUDGED:]
         models = self.models_of(owner)
         trainer = Trainer(self._accelerator, Objective(self._student(models, learned), ()))
         try:
             before = yield from _judged(trainer, held_out)
-            deck, seen, total = Deck(learned, (fresh,)), 0, _PASSES * min(fresh, sum(own.roots for own in learned))
+            batches, seen, total = (
+                BatchSampler(learned, (fresh,)),
+                0,
+                _PASSES * min(fresh, sum(own.roots for own in learned)),
+            )
             while seen < total:
-                trainer.step(examples := deck.deal(_STEP_TOKENS), seen / total)
+                trainer.step(examples := batches.next_batch(_STEP_TOKENS), seen / total)
                 seen += sum(example.roots for example in examples)
                 yield
             after = yield from _judged(trainer, held_out)
@@ -181,9 +185,9 @@ def _personalised(table: object, name: str) -> object:
     return {key: _personalised(value, name) for key, value in table.items()}
 
 
-def _is_due(pupil: _Pupil) -> bool:
-    enough_to_judge = sum(example.roots for example in pupil.held_out) >= _HELD_OUT_TOKENS
-    return pupil.fresh >= FRESH_TOKENS and enough_to_judge and bool(pupil.learned)
+def _is_due(buffer: _ReplayBuffer) -> bool:
+    enough_to_judge = sum(example.roots for example in buffer.held_out) >= _HELD_OUT_TOKENS
+    return buffer.fresh >= FRESH_TOKENS and enough_to_judge and bool(buffer.learned)
 
 
 def _newest(examples: Sequence[Example], tokens: int) -> list[Example]:
@@ -198,6 +202,6 @@ def _newest(examples: Sequence[Example], tokens: int) -> list[Example]:
 def _judged(trainer: Trainer, examples: Sequence[Example]) -> Generator[None, None, float]:
     """The mean over the depths."""
     shares = [0.0]
-    for shares in trainer.judge(examples):  # noqa: B007 - the last is that of them all
+    for shares in trainer.evaluate(examples):  # noqa: B007 - the last is that of them all
         yield
     return sum(shares) / len(shares)

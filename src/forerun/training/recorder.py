@@ -19,7 +19,7 @@ TOP_TOKENS = 32
 @dataclass
 class _Notes:
     reading: Reading | None = None
-    laws: list[tuple[list[int], list[float]]] = field(default_factory=list)
+    top_probs: list[tuple[list[int], list[float]]] = field(default_factory=list)
     end: int = 0  # the position after the last law's
 
 
@@ -56,7 +56,7 @@ class Recorder(Drafter):
 
     def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
         notes = self._notes.setdefault(request, _Notes())
-        if len(notes.laws) < self._longest:
+        if len(notes.top_probs) < self._longest:
             notes.reading = notes.reading or Reading(position, position)
             rows = np.concatenate([states[tap] for tap in self.needs_states], axis=1)
             notes.reading.add(position, rows, self._window + self._longest + len(rows))
@@ -65,25 +65,25 @@ class Recorder(Drafter):
         super().observe(step)
         for outcome in step.outcomes:
             notes = self._notes.setdefault(outcome.subject, _Notes())
-            follows_on = not notes.laws or notes.end == outcome.length - 1
-            if outcome.said and follows_on and len(notes.laws) < self._longest:
-                notes.laws += [_core.likeliest(outcome.logits[node], TOP_TOKENS) for node in outcome.visited]
+            follows_on = not notes.top_probs or notes.end == outcome.length - 1
+            if outcome.said and follows_on and len(notes.top_probs) < self._longest:
+                notes.top_probs += [_core.likeliest(outcome.logits[node], TOP_TOKENS) for node in outcome.visited]
                 notes.end = len(outcome.subject.tokens) - 1
 
     def finish(self, request: DraftRequest) -> None:
         super().finish(request)
-        if (notes := self._notes.pop(request, None)) is None or len(notes.laws) < 2:
+        if (notes := self._notes.pop(request, None)) is None or len(notes.top_probs) < 2:
             return
-        first, end = max(0, notes.end - len(notes.laws) - self._window), notes.end
+        first, end = max(0, notes.end - len(notes.top_probs) - self._window), notes.end
         states = np.zeros((end - first, 0), np.float32)
         if notes.reading:
             start, states = notes.reading.take(leaving=0)
             first = max(first, start)
             states = states[first - start : end - start]
-        if len(states) == end - first >= len(notes.laws):
-            shape = len(notes.laws), TOP_TOKENS
+        if len(states) == end - first >= len(notes.top_probs):
+            shape = len(notes.top_probs), TOP_TOKENS
             tokens, probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-            for row, (own, chances) in enumerate(notes.laws):
+            for row, (own, chances) in enumerate(notes.top_probs):
                 tokens[row, : len(own)], probs[row, : len(own)] = own, chances
             text = np.array(request.tokens[first : end + 1], np.int32)
             self._keep(request, Example(text, narrowed(states), tokens, probs))

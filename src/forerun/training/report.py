@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from forerun.bench import charts
-from forerun.bench.heats import make_heats
+from forerun.bench.groups import make_race_groups
 from forerun.bench.page import write_page
 from forerun.bench.prompts import Question
-from forerun.bench.quality import Examiner
-from forerun.bench.race import ALL_TASKS, Lap, run_race, score
+from forerun.bench.quality import QualityScorer
+from forerun.bench.race import ALL_TASKS, Measurement, run_race, score
 from forerun.bench.report import Report, describe_setup
 from forerun.bench.tables import QUALITY_COLUMNS, SCORE_COLUMNS, quality_cells, score_cells
 from forerun.engine.store import ModelStore
@@ -49,16 +49,16 @@ def race(
     keys: Mapping[str, int] | None = None,
 ) -> Report:
     """Greedy, for as many of the questions as there is time. With `keys` to them, the answers are marked."""
-    (decoders,), sampling = make_heats(models, recipes), Sampling(temperature=0, max_tokens=max_tokens)
-    laps, examiner = list[Lap](), Examiner(keys or {})
+    (decoders,), sampling = make_race_groups(models, recipes), Sampling(temperature=0, max_tokens=max_tokens)
+    measurements, scorer = list[Measurement](), QualityScorer(keys or {})
     for number, question in enumerate(questions):
         try:
-            laps += run_race(
+            measurements += run_race(
                 decoders,
                 [replace(question, task="held out")],
                 sampling,
                 lambda _: None,
-                collect=examiner.collect,
+                collect=scorer.collect,
                 start=number,
             )
         except EngineError:
@@ -66,13 +66,20 @@ def race(
         except ForerunError:  # answering left it out too
             continue
         if keys:
-            examiner.mark()
+            scorer.mark()
         if not has_time():
             break
-    return Report(describe_setup(models, sampling), laps, None, [], {}, quality=examiner.judge(laps) if keys else [])
+    return Report(
+        describe_setup(models, sampling),
+        measurements,
+        None,
+        [],
+        {},
+        quality=scorer.qualities(measurements) if keys else [],
+    )
 
 
-def write_papers(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: bool) -> None:
+def write_page_and_card(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: bool) -> None:
     lead = [f"<p>{_facts(plan, summary)}</p>", *_charts(summary.points, is_a_head)]
     write_page(report, plan.out / PAGE, "Forerun training", lead)
     with atomic_writer(plan.out / "README.md") as file:
@@ -123,7 +130,7 @@ def _card(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: 
         yield from _table(QUALITY_COLUMNS, list(map(quality_cells, report.quality)))
     else:
         yield from _table(
-            SCORE_COLUMNS[1:], [score_cells(row)[1:] for row in score(report.laps) if row.task == ALL_TASKS]
+            SCORE_COLUMNS[1:], [score_cells(row)[1:] for row in score(report.measurements) if row.task == ALL_TASKS]
         )
     yield from ("", f"The charts are in [{PAGE}]({PAGE}).")
 

@@ -16,7 +16,7 @@ from forerun.recipes.recipe import Recipe
 from forerun.training.decisions import DecisionRun
 from forerun.training.drafters import DrafterRun
 from forerun.training.plan import STANDALONE, Plan
-from forerun.training.report import Summary, race, write_papers
+from forerun.training.report import Summary, race, write_page_and_card
 from forerun.training.session import Session
 
 _RACE_SHARE, _MOST_RACE_SECONDS = 0.08, 45
@@ -44,18 +44,18 @@ def train(
         session.show("Measuring the speed-up on held-out prompts")
         recipe = "draft-model" if kind == STANDALONE else kind
         report = _measure(session, recipe, racing)
-        write_papers(plan, summary, report, recipe, kind in DECISIONS)
+        write_page_and_card(plan, summary, report, recipe, kind in DECISIONS)
     return summary, report
 
 
 def _measure(session: Session, recipe: str, seconds: float) -> Report:
-    models, plan, began, laps = session.models_to_measure(), session.plan, session.work.seconds, 0
+    models, plan, began, measurements = session.models_to_measure(), session.plan, session.work.seconds, 0
 
     def has_time() -> bool:
         """For one more prompt."""
-        nonlocal laps
-        laps, spent = laps + 1, session.work.seconds - began
-        return spent * (1 + 1 / laps) < min(seconds, session.end - began)
+        nonlocal measurements
+        measurements, spent = measurements + 1, session.work.seconds - began
+        return spent * (1 + 1 / measurements) < min(seconds, session.end - began)
 
     fixed = Recipe(name="chain of 6", drafter=chain(GIVEN, 6))
     if recipe == "judge":

@@ -23,7 +23,7 @@ from forerun.machine import default_threads, format_size
 from forerun.models.drafters.record import Record, Target
 from forerun.models.identity import files_identity
 from forerun.training.answers import Answer, Answerer, Deadline, Prompts, open_models
-from forerun.training.examples import Example, Shards, ShardWriter, Verdicts, size_of
+from forerun.training.examples import DecisionData, Example, Shards, ShardWriter, size_of
 from forerun.training.plan import Plan
 from forerun.training.trainer import make_accelerator
 from forerun.training.work import Work
@@ -107,7 +107,7 @@ class Session:
         return ModelStore(**{**self._options, "draft": self.plan.out})
 
     def collect(
-        self, kind: type[Example] | type[Verdicts], stem: str, answerer: Answerer, until: float, answers: int | None
+        self, kind: type[Example] | type[DecisionData], stem: str, answerer: Answerer, until: float, answers: int | None
     ) -> None:
         """Adds shards until that time, or until there are that many answers. Each process takes its share."""
         accelerator, work, processes = self.accelerator, self.work, self.accelerator.num_processes
@@ -146,7 +146,7 @@ class Session:
             self.show(f"The shards have reached {format_size(most)}, so the rest of the time goes to learning")
         accelerator.wait_for_everyone()
 
-    def divided(self, shards: Shards[Any]) -> tuple[list[Any], list[Any]]:
+    def split_held_out(self, shards: Shards[Any]) -> tuple[list[Any], list[Any]]:
         """What is learned from, and what is held out."""
         learned = shards.where(lambda number: not self.prompts.is_held_out(number))
         if not learned:

@@ -80,7 +80,7 @@ class Trainer:
         self.steps += 1
         return total
 
-    def judge(self, examples: Sequence[Example]) -> Iterator[list[float]]:
+    def evaluate(self, examples: Sequence[Example]) -> Iterator[list[float]]:
         """Acceptance by depth, after each few examples. The last is that of them all."""
         counts = np.zeros((self.student.depth, 2))
         for start in range(0, len(examples), _JUDGED_AT_ONCE):

@@ -10,7 +10,7 @@ from forerun.drafting.growth.chain import Chain
 from forerun.drafting.resources import Resources
 from forerun.drafting.trained.estimated import describe_guesses
 from forerun.drafting.trained.predicted import RootChain
-from forerun.training.examples import Keep, Verdicts
+from forerun.training.examples import DecisionData, Keep
 from forerun.training.sources import given_source
 from forerun.tree import Floats
 from forerun.verifying.base import Verifier
@@ -32,7 +32,7 @@ class _Tally:
 
     def close(self, request: DraftRequest) -> None:
         if rows := self.rows.pop(request, None):
-            self._keep(request, Verdicts(*(np.array(column, np.float32) for column in zip(*rows, strict=True))))
+            self._keep(request, DecisionData(*(np.array(column, np.float32) for column in zip(*rows, strict=True))))
 
 
 class _Describing(Source):

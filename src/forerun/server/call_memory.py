@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
         return self.body_bytes + self.call.held_bytes()
 
 
-class Ledger:
+class CallMemory:
     """Counts what a call holds now, since most answers are far shorter than they are allowed to be."""
 
     def __init__(self, capacity: int, several_keys: bool) -> None:

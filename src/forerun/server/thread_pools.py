@@ -11,20 +11,20 @@ T = TypeVar("T")
 _LIGHT_THREADS = 4
 
 
-class Lanes:
-    """Light work never waits for heavy work, and in each lane the tenants take turns."""
+class ThreadPools:
+    """Light work never waits for heavy work, and in each pool the tenants take turns."""
 
     def __init__(self) -> None:
-        self._light = _Lane(_LIGHT_THREADS)
-        self._heavy = _Lane(1)  # more would only take the GIL from the engine, and multiply the memory in use
+        self._light = _Pool(_LIGHT_THREADS)
+        self._heavy = _Pool(1)  # more would only take the GIL from the engine, and multiply the memory in use
 
     async def run(self, tenant: str, work: Callable[[], T], heavy: bool) -> T:
         return await (self._heavy if heavy else self._light).run(tenant, work)
 
 
-class _Lane:
+class _Pool:
     def __init__(self, threads: int) -> None:
-        self._executor = ThreadPoolExecutor(threads, "forerun-lane")
+        self._executor = ThreadPoolExecutor(threads, "forerun-pool")
         # A tenant's backlog waits here, and not in the executor's queue ahead of the others.
         self._gates = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(threads))
 

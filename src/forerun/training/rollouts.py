@@ -16,17 +16,17 @@ from forerun.verifying.keyed import Keyed
 _INTERLEAVED_RANK = 25
 
 
-def speakers(text: str, resources: Resources) -> tuple[Drafter, Verifier]:
+def rollout_parts(text: str, resources: Resources) -> tuple[Drafter, Verifier]:
     if text == "target":
         return NoDraft(), Keyed()
     drafter = _Unbroken([given_source(resources, sample=True)], 4)
     return drafter, _Ranked(_INTERLEAVED_RANK if text == "interleaved" else resources.model.vocab_size)
 
 
-def recorded(
+def recorded_rollout(
     text: str, taps: Sequence[int], window: int, longest: int, resources: Resources, keep: Keep
 ) -> tuple[Drafter, Verifier]:
-    drafter, verifier = speakers(text, resources)
+    drafter, verifier = rollout_parts(text, resources)
     return Recorder(drafter, taps, window, longest, keep), verifier
 
 

@@ -1,0 +1,25 @@
+"""Divides recipes into races that each have their own baseline."""
+
+from collections.abc import Sequence
+
+from forerun.engine.decoder import Decoder, make_decoders, warm_up
+from forerun.engine.store import ModelStore
+from forerun.recipes.catalogue import plain_form
+from forerun.recipes.recipe import Recipe
+
+# All of a group hold their caches at once.
+_MOST_RIVALS = 9
+
+
+def make_race_groups(models: ModelStore, recipes: Sequence[Recipe]) -> list[list[Decoder]]:
+    """Each starts with plain decoding of its recipes' target."""
+    groups: list[list[Recipe]] = []
+    for recipe in recipes:
+        group = next((own for own in groups if own[0].target == recipe.target and len(own) <= _MOST_RIVALS), None)
+        if group is None:
+            groups.append(group := [plain_form(recipe)])
+        if recipe.name != group[0].name:
+            group.append(recipe)
+    decoders = make_decoders(models, [recipe for group in groups for recipe in group])
+    warm_up(decoders)
+    return [[decoders.pop(0) for _ in group] for group in groups]
