@@ -223,6 +223,23 @@ def test_an_index_takes_one_column_of_a_table():
     assert list(read_pieces([written("a.jsonl", '{"turns": ["a", "b"]}')], [])) == ["a", "b"]
 
 
+@pytest.mark.parametrize("out", ["answers.jsonl", "answers.csv"])
+def test_an_index_of_a_batchs_answers_gets_no_notice(forerun, caplog, out):
+    written("rows.jsonl", '{"id": 1, "prompt": "a"}\n{"id": 2, "prompt": ""}')
+    forerun("batch", "rows.jsonl", "--out", out, "--min-tokens", 8, "--max-tokens", 8, status=1)
+    caplog.clear()
+    assert len(list(read_pieces([Path(out)], []))) == 1 and not caplog.messages
+    list(read_pieces([written("mine.jsonl", '{"index": 0, "text": "a"}')], []))
+    assert "Not used: 'index'" in caplog.text
+
+
+def test_a_row_knows_its_line_after_blank_broken_and_indented_ones():
+    rows = read_rows(written("a.jsonl", '\n"a",\n\n{oops\n{\n  "prompt": "b"\n}, "c"\n"d"'))
+    assert list(zip([row.line for row in rows], prompts_of(rows), strict=True)) == [
+        (2, "a"), (4, None), (5, "b"), (7, "c"), (8, "d")
+    ]  # fmt: skip
+
+
 WORDS = st.sampled_from([*PROMPT_FIELDS, "id", "system", "body", "temperature", "n", "role", "content", "stop", "1"])
 MARKS = st.sampled_from([*',;\t|"\n\r []{}:#\\é\ufeff\x1f\x85', ", ", "sep=", "null", "```", "1e999"])
 JSON_VALUES = st.recursive(

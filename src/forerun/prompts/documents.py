@@ -8,7 +8,7 @@ from forerun.errors import ForerunError
 from forerun.files import decode_text, read_bytes
 from forerun.prompts.columns import Columns
 from forerun.prompts.reader import JSON_LINES_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, read_rows
-from forerun.prompts.rows import Conversation
+from forerun.prompts.rows import Conversation, Row
 
 # The tokenizer needs about a hundred times a text's size in memory, so long files go in pieces.
 _PIECE = 2**16
@@ -48,7 +48,8 @@ def _texts(path: Path, columns: Columns) -> list[str]:
 
 def _row_texts(path: Path, columns: Columns) -> list[str]:
     """Each row's answers, or failing that its prompt. In a table, one column gives them all."""
-    rows = read_rows(path, ("text", "error") if columns.prompt is None else (), columns)
+    wanted = ("text", "error") if columns.prompt is None else ()
+    rows = read_rows(path, wanted, columns, needs_notice=lambda row: not _is_batch_answer(row))
     has_text_column = any(row.in_table and "text" in row.fields for row in rows)
     texts = []
     for row in rows:
@@ -63,6 +64,11 @@ def _row_texts(path: Path, columns: Columns) -> list[str]:
             except ForerunError as error:
                 raise ForerunError(f"{path}, {row.place}: {error}") from None
     return texts
+
+
+def _is_batch_answer(row: Row) -> bool:
+    """Whether `forerun batch` wrote it. Then its other fields are ours, and the user did not mean them as text."""
+    return row.unused.keys() >= ({"index", "details"} if row.in_table else {"index", "key", "version"})
 
 
 def _answers_or_prompt(prompt: str | Conversation) -> list[str]:

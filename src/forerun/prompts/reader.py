@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from forerun.errors import ForerunError
 from forerun.files import decode_text, read_bytes
 from forerun.prompts.columns import Columns, listed
 from forerun.prompts.header import find_header
-from forerun.prompts.json_rows import json_rows, looks_like_json
+from forerun.prompts.json_rows import json_rows
+from forerun.prompts.json_values import looks_like_json
 from forerun.prompts.rows import Row, is_blank
 from forerun.prompts.tables import table_rows
 
@@ -29,22 +30,29 @@ def read_rows(
     wanted: Collection[str] = (),
     columns: Columns | None = None,
     wanted_in_table: Collection[str] | None = None,
+    needs_notice: Callable[[Row], bool] = lambda _: True,
 ) -> list[Row]:
-    """`wanted` names the fields that the command reads beside the prompt. The others are named in a notice.
+    """`wanted` names the fields that the command reads beside the prompt. A notice names the others, in the rows
+    that `needs_notice` picks.
 
     Raises ForerunError if the file cannot be read, has no rows, or leaves it unclear where the prompts are.
     """
     text = _read(path)
-    rows = []
-    if text.strip():
-        rows = _split(text, path, columns or Columns(), wanted, wanted if wanted_in_table is None else wanted_in_table)
+    if wanted_in_table is None:
+        wanted_in_table = wanted
+    rows = _split(text, path, columns or Columns(), wanted, wanted_in_table) if text.strip() else []
     if not rows:
         raise ForerunError(f"{path} holds no prompts")
-    _name_unused(rows, path)
+    _name_unused(list(filter(needs_notice, rows)), path)
     if not _UNDECODED.search(text):
         return rows
     problem = "it is not UTF-8 text: save the file as UTF-8"
-    return [replace(row, fields={}, problem=problem) if "\\udc" in repr(row.fields) else row for row in rows]
+    return [replace(row, fields={}, problem=problem) if _has_stray_bytes(row) else row for row in rows]
+
+
+def _has_stray_bytes(row: Row) -> bool:
+    """`repr` escapes a surrogate, however deep it lies."""
+    return "\\udc" in repr(row.fields)
 
 
 def _read(path: Path) -> str:
