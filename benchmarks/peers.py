@@ -4,17 +4,15 @@ Start each server afresh: one that has seen a prompt can copy its own answer.
 """
 
 import argparse
-import json
-import time
-import urllib.request
 from collections.abc import Callable, Mapping
 from functools import partial
-from html import escape
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
+from forerun.bench.charts import colour, draw_svg
+from forerun.bench.chat_client import Endpoint, timed_chat
 from forerun.bench.prompts import load_questions
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.store import ModelStore
@@ -35,28 +33,17 @@ def run_forerun(decoder: Decoder, prompt: str, max_tokens: int) -> Timed:
     return Timed(out.text, (len(out.token_ids) - 1) / out.stats.decode_seconds, out.stats.first_token_seconds)
 
 
-def run_server(url: str, prompt: str, max_tokens: int) -> Timed:
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "temperature": 0,
-        "max_tokens": max_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    post = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    start = time.perf_counter()
-    with urllib.request.urlopen(post, timeout=1800) as reply:
-        events = [(time.perf_counter(), json.loads(line[5:])) for line in reply if line.startswith(b"data: {")]
-    pieces = [(at, text) for at, event in events for c in event["choices"] if (text := c["delta"].get("content"))]
-    rate = (events[-1][1]["usage"]["completion_tokens"] - 1) / (events[-1][0] - pieces[0][0])
-    return Timed("".join(text for _, text in pieces), rate, pieces[0][0] - start)
+def run_server(endpoint: Endpoint, prompt: str, max_tokens: int) -> Timed:
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": max_tokens}
+    reply = timed_chat(endpoint, body)
+    return Timed(reply.text, (reply.tokens - 1) / reply.decode_seconds, reply.first_token_seconds)
 
 
 def run_openvino(pipeline: Any, draft_tokens: int, prompt: str, max_tokens: int) -> Timed:
     config = pipeline.get_generation_config()
-    config.max_new_tokens, config.do_sample, config.num_assistant_tokens = max_tokens, False, draft_tokens
+    config.max_new_tokens = max_tokens
+    config.do_sample = False
+    config.num_assistant_tokens = draft_tokens
     result = pipeline.generate([prompt], config)
     figures = result.perf_metrics
     first = figures.get_ttft().mean / 1e3
@@ -66,20 +53,15 @@ def run_openvino(pipeline: Any, draft_tokens: int, prompt: str, max_tokens: int)
 
 def chart(title: str, rates: Mapping[str, float]) -> str:
     """A bar for each, in an SVG that reads on a light or a dark page."""
-    left, scale, shapes = (
-        290,
-        380 / max(rates.values()),
-        [f'<text x="0" y="16" font-weight="600">{escape(title)}</text>'],
-    )
-    for place, (name, rate) in enumerate(sorted(rates.items(), key=lambda item: -item[1])):
-        top, fill = 32 + 28 * place, "#0072b2" if name.startswith("Forerun") else "#999"
-        shapes += [
-            f'<text x="{left - 8}" y="{top + 15}" text-anchor="end">{escape(name)}</text>',
-            f'<rect x="{left}" y="{top}" width="{rate * scale:.0f}" height="20" fill="{fill}"/>',
-            f'<text x="{left + rate * scale + 6:.0f}" y="{top + 15}">{rate:.1f}</text>',
-        ]
-    size, style = f'viewBox="0 0 720 {32 + 28 * len(rates)}" width="720"', 'style="font:14px sans-serif" fill="#777"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>{"".join(shapes)}</svg>\n'
+    names = sorted(rates, key=rates.__getitem__)
+    colours = [colour(0) if name.startswith("Forerun") else "#999999" for name in names]
+
+    def draw(axes: Any) -> None:
+        bars = axes.barh(names, [rates[name] for name in names], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=4)
+        axes.set_title(title, loc="left")
+
+    return draw_svg(draw, height=0.7 + 0.3 * len(rates))
 
 
 def main() -> None:
@@ -92,7 +74,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--server", action="append", default=[], metavar="NAME=URL", help="speaks the OpenAI API")
     parser.add_argument("--openvino", nargs=3, metavar=("TARGET", "DRAFT", "LENGTHS"), help="two folders, and as 2,4")
-    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write, with matplotlib")
     options = parser.parse_args()
 
     models = ModelStore(options.model, weights=options.weights)
@@ -101,9 +83,10 @@ def main() -> None:
         for decoder in make_decoders(models, find_recipes(options.speculate.split(",")))
     }
     for name, url in (server.split("=", 1) for server in options.server):
-        runners[name] = partial(run_server, url)
+        runners[name] = partial(run_server, Endpoint(name, url))
     if options.openvino:
-        genai, (target, draft, lengths) = import_module("openvino_genai"), options.openvino
+        genai = import_module("openvino_genai")
+        target, draft, lengths = options.openvino
         pipeline = genai.LLMPipeline(target, "CPU", draft_model=genai.draft_model(draft, "CPU"))
         for length in lengths.split(","):
             runners[f"OpenVINO, {length} drafted"] = partial(run_openvino, pipeline, int(length))
@@ -115,9 +98,10 @@ def main() -> None:
         for name, run in runners.items():
             measurements[name].append(run(question.text, options.max_tokens))
             print(f"{question.id} {name}: {measurements[name][-1].rate:.2f} tokens/s", flush=True)
-    rates = {name: geometric_mean(measurement.rate for measurement in own) for name, own in measurements.items()}
-    for name, own in measurements.items():
-        wait = fmean(measurement.first_token_seconds for measurement in own)
+    rates = {}
+    for name, timings in measurements.items():
+        rates[name] = geometric_mean(timed.rate for timed in timings)
+        wait = fmean(timed.first_token_seconds for timed in timings)
         print(f"{name}: {rates[name]:.2f} tokens/s, first token in {wait:.2f} s")
     if options.chart:
         options.chart.write_text(chart(f"Tokens a second, {options.model}", rates))

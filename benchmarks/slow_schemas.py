@@ -6,9 +6,6 @@ idle, while eight clients wait for slow schemas, and while eight keep sending th
 
 import argparse
 import itertools
-import re
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +17,10 @@ from typing import Any
 import httpx
 import psutil
 
+from forerun.bench.chat_client import Endpoint
+from forerun.bench.own_server import own_server
+
+ROUTE = "/v1/completions"
 SLOW_PROPERTIES = 8000
 ONE_TOKEN = {"prompt": "One, two,", "max_tokens": 1}
 LEAVING_SECONDS = 1.0  # for which a client that leaves has waited
@@ -34,32 +35,20 @@ def schema_body(properties: int) -> dict[str, Any]:
     return ONE_TOKEN | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
-@contextmanager
-def serving(model: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "forerun", "serve", "--model", model, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        assert server.stderr
-        try:
-            for line in server.stderr:
-                if ready := re.search(r"Serving .* at (\S+)", line):
-                    yield f"{ready[1]}/v1/completions", psutil.Process(server.pid)
-                    return
-                print(line, end="", file=sys.stderr)
-            raise SystemExit("the server did not start")
-        finally:
-            server.kill()
+def client_of(server: Endpoint, timeout: float | None = None) -> httpx.Client:
+    return httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {server.key}"}, timeout=timeout)
 
 
 @contextmanager
-def slow_clients(url: str, count: int, patience: float) -> Iterator[None]:
+def slow_clients(server: Endpoint, count: int, patience: float) -> Iterator[None]:
     """Each sends slow schemas, one after another, and waits for each for `patience` seconds at most."""
     done = threading.Event()
 
     def keep_sending() -> None:
-        with httpx.Client(timeout=patience) as client:
+        with client_of(server, patience) as client:
             while not done.is_set():
                 with suppress(httpx.TimeoutException):
-                    reply = client.post(url, json=schema_body(SLOW_PROPERTIES))
+                    reply = client.post(ROUTE, json=schema_body(SLOW_PROPERTIES))
                     assert reply.status_code in (200, 400), reply.text
 
     with ThreadPoolExecutor(count) as pool:
@@ -72,12 +61,12 @@ def slow_clients(url: str, count: int, patience: float) -> Iterator[None]:
         sender.result()
 
 
-def report(title: str, url: str, seconds: float) -> None:
-    with httpx.Client(timeout=None) as client:
+def report(title: str, server: Endpoint, seconds: float) -> None:
+    with client_of(server) as client:
         probes: dict[str, Callable[[], httpx.Response]] = {
-            "one token": lambda: client.post(url, json=ONE_TOKEN),
-            "ordinary schema": lambda: client.post(url, json=schema_body(5)),
-            "/health": lambda: client.get(httpx.URL(url).join("/health")),
+            "one token": lambda: client.post(ROUTE, json=ONE_TOKEN),
+            "ordinary schema": lambda: client.post(ROUTE, json=schema_body(5)),
+            "/health": lambda: client.get("/health"),
         }
         times: dict[str, list[float]] = {name: [] for name in probes}
         end = time.perf_counter() + seconds
@@ -106,17 +95,19 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=15, help="for each case")
     options = parser.parse_args()
-    with serving(options.model) as (url, server):
-        httpx.post(url, json=schema_body(5), timeout=None).raise_for_status()  # builds the grammars' vocabulary
-        report("Idle", url, options.seconds / 5)
-        with slow_clients(url, options.clients, patience=options.seconds + 1):
-            report(f"{options.clients} clients wait for slow schemas", url, options.seconds)
-        with slow_clients(url, options.clients, patience=LEAVING_SECONDS):
-            report(f"{options.clients} clients send slow schemas and leave", url, options.seconds)
+    with own_server("server", [f"--model={options.model}"]) as server:
+        process = psutil.Process(server.process_id)
+        with client_of(server) as client:
+            client.post(ROUTE, json=schema_body(5)).raise_for_status()  # builds the grammars' vocabulary
+        report("Idle", server, options.seconds / 5)
+        with slow_clients(server, options.clients, patience=options.seconds + 1):
+            report(f"{options.clients} clients wait for slow schemas", server, options.seconds)
+        with slow_clients(server, options.clients, patience=LEAVING_SECONDS):
+            report(f"{options.clients} clients send slow schemas and leave", server, options.seconds)
         time.sleep(0.5)
-        before = cpu_seconds(server)
+        before = cpu_seconds(process)
         time.sleep(2)
-        print(f"CPU time in two seconds, after they have left: {cpu_seconds(server) - before:.2f} s")
+        print(f"CPU time in two seconds, after they have left: {cpu_seconds(process) - before:.2f} s")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -114,7 +115,7 @@ def test_mistakes(forerun, trace, tmp_path, arguments, cause):
 
 
 def test_the_page_has_three_kinds_of_chart_and_keeps_text_as_text(forerun, draft, tmp_path):
-    (tmp_path / "rows").write_text(json.dumps({"category": '"><script>x</script>', "turns": ["abc"]}))
+    (tmp_path / "rows").write_text(json.dumps({"category": '"><script>$\\x$ 東\0\ud800', "turns": ["abc"]}))
     forerun("bench", "--draft", draft, "--prompts", "rows", "--speculate", "draft-model", "--min-tokens", 30)
     page, tags = (tmp_path / "forerun-bench.html").read_text(), []
     parser = HTMLParser()
@@ -127,4 +128,12 @@ def test_the_page_has_three_kinds_of_chart_and_keeps_text_as_text(forerun, draft
         "Acceptance by depth and drafter",
         "Cost of a pass",
     ]
-    assert "&lt;script&gt;" in page
+    assert '>"&gt;&lt;script&gt;$\\x$ 東</text>' in page
+
+
+def test_without_matplotlib_the_page_has_its_tables(forerun, draft, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    printed = forerun("bench", "--draft", draft, "--speculate", "draft-model", "--ids", 1, "--max-tokens", 8)
+    page = (tmp_path / "forerun-bench.html").read_text()
+    assert (page.count("<table"), page.count("<h2>"), page.count("<figure")) == (2, 2, 0)
+    assert printed.err.splitlines()[-1].endswith("install forerun[charts]")

@@ -1,13 +1,47 @@
-"""Charts as inline SVG."""
+"""Charts as HTML figures with inline SVG. They need matplotlib, which is an extra: without it, each is empty."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import colorsys
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#b8a800")
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT, _BOTTOM = 760, 280, 56, 24, 12, 44
+_GOLDEN_TURN = 0.382  # of the circle of hues: beyond the palette, each step lands far from the earlier ones
+_GREY = "#808080"  # it shows on a light page and on a dark one
+_WIDTH_INCHES = 8
+_HEIGHT_INCHES = 3
+_BAR_INCHES = 0.18
+_LONGEST_LABEL = 32  # characters
+_LABEL_COLUMNS = 5  # of a scatter's labels, about so many fit side by side
+_LABEL_ROWS = 16  # and so many one above another
+_RIGHT = (6, 0)  # from a point to its label, in points
+_BELOW_RIGHT = (4, -8)  # clear of a rising curve
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # text stays text, so the browser finds fonts for any script
+    "text.parse_math": False,  # or a label with two dollar signs would be read as a formula
+    "font.size": 9,
+    "text.color": _GREY,
+    "axes.labelcolor": _GREY,
+    "axes.edgecolor": _GREY,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "grid.color": _GREY,
+    "grid.alpha": 0.25,
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 Series = Mapping[str, Sequence[float]]
 
@@ -18,114 +52,140 @@ class Point(NamedTuple):
     label: str = ""
 
 
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+def where_they_are(page: Path) -> str:
+    """A line for the user, once the page has been written."""
+    if can_draw():
+        return f"Charts are in {page}"
+    return f"The tables are in {page}. For charts as well, install forerun[charts]"
+
+
 def colour(index: int) -> str:
-    return _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137 % 360} 55% 45%)"
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    red, green, blue = colorsys.hls_to_rgb(index * _GOLDEN_TURN % 1, 0.45, 0.55)
+    return f"#{round(255 * red):02x}{round(255 * green):02x}{round(255 * blue):02x}"
 
 
-def bars_across(title: str, groups: Sequence[str], series: Series, mark: float) -> str:
-    """A labelled bar for each series in each group, and a dashed line at `mark`."""
-    left, row = 175, 16
-    step = row * len(series) + 10
-    height, scale = step * len(groups) + 8, (_WIDTH - left - 240) / max(mark, *map(max, series.values()))
-    shapes = []
-    for place, group in enumerate(groups):
-        top = 8 + place * step
-        shapes.append(_text(left - 8, top + (step - 10) / 2 + 4, group[-26:], "end"))
+def horizontal_bars(title: str, groups: Sequence[str], series: Series, mark: float) -> str:
+    """A labelled bar for each series in each group, and a dashed line at `mark`. A value of 0 was not measured."""
+    rows_per_group = len(series) + 0.5  # with a gap
+    group_tops = np.arange(len(groups)) * rows_per_group
+
+    def draw(axes: "Axes") -> None:
         for index, (name, values) in enumerate(series.items()):
-            y, width = top + index * row, values[place] * scale
-            shapes.append(_box(left, y, width, row - 2, colour(index), f"{group}, {name}"))
-            label = f"{values[place]:.2f} {name[-32:]}" if values[place] else f"too short to time: {name[-32:]}"
-            shapes.append(_text(left + max(width, mark * scale) + 5, y + 11, label, "start"))
-    shapes.append(f'<path class="mark" d="M{left + mark * scale:.1f} 0V{height}"/>')
-    return _figure(title, height, shapes, {})
+            rows = group_tops + index
+            axes.barh(rows, values, color=colour(index))
+            for row, value in zip(rows, values, strict=True):
+                figure = f"{value:.2f}" if value else "too short to time:"
+                _label(axes, f"{figure} {_short(name)}", max(value, mark), row)
+        axes.axvline(mark, color=_GREY, linestyle="--", linewidth=1)
+        axes.set_yticks(group_tops + (len(series) - 1) / 2, list(map(_short, groups)))
+        axes.set_ylim(group_tops[-1] + len(series), -1)
+
+    return _figure(title, draw, legend={}, height=0.5 + _BAR_INCHES * rows_per_group * len(groups))
 
 
-def stacked(title: str, series: Series, colours: Mapping[str, str], x_label: str, y_label: str) -> str:
+def stacked_bars(title: str, series: Series, colours: Mapping[str, str], x_label: str, y_label: str) -> str:
     """Shares of 1, stacked over x = 1, 2 and so on."""
-    count = max(map(len, series.values()))
-    plot = _Plot(count + 1, 1)
-    shapes, heights, width = list(plot.axes(range(1, count + 1), x_label, y_label)), [0.0] * count, plot.x(0.8) - _LEFT
-    for name, values in series.items():
-        for at, value in enumerate(values):
-            bottom, heights[at] = plot.y(heights[at]), heights[at] + value
-            top = plot.y(heights[at])
-            shapes.append(_box(plot.x(at + 0.6), top, width, bottom - top, colours[name], f"{name}: {value:.0%}"))
-    return _figure(title, _HEIGHT, shapes, {name: colours[name] for name in series})
+    xs = np.arange(1, max(map(len, series.values())) + 1)
 
+    def draw(axes: "Axes") -> None:
+        bottoms = np.zeros(len(xs))
+        for name, values in series.items():
+            heights = np.pad(values, (0, len(xs) - len(values)))
+            axes.bar(xs, heights, bottom=bottoms, color=colours[name])
+            bottoms = bottoms + heights
+        axes.set_xticks(xs)
+        axes.set_ylim(top=1)
+        _finish_axes(axes, x_label, y_label)
 
-def lines(title: str, xs: Sequence[int], series: Series, x_label: str, y_label: str) -> str:
-    points = {name: list(map(Point, xs, values)) for name, values in series.items()}
-    return curves(title, points, x_label, y_label, xs)
+    return _figure(title, draw, legend={name: colours[name] for name in series})
 
 
 def curves(
-    title: str, series: Mapping[str, Sequence[Point]], x_label: str, y_label: str, xs: Sequence[float] = ()
+    title: str, series: Mapping[str, Sequence[Point]], x_label: str, y_label: str, x_ticks: Sequence[float] = ()
 ) -> str:
-    every = [point for points in series.values() for point in points]
-    xs = xs or _ticks(max(point.x for point in every))
-    plot = _Plot(xs[-1] * 1.03, max(point.y for point in every))
-    shapes = list(plot.axes(xs, x_label, y_label))
-    for index, points in enumerate(series.values()):
-        placed = [Point(plot.x(x), plot.y(y), label) for x, y, label in points]
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y, _ in placed)
-        shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour(index)}" stroke-width="2"/>')
-        shapes += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour(index)}"/>' for x, y, _ in placed]
-        shapes += [_text(x - 5, y - 5, label, "end") for x, y, label in placed if label]
-    return _figure(title, _HEIGHT, shapes, {name: colour(index) for index, name in enumerate(series)})
+    def draw(axes: "Axes") -> None:
+        for index, points in enumerate(series.values()):
+            xs, ys, _ = zip(*points, strict=True)
+            axes.plot(xs, ys, color=colour(index), marker="o", markersize=4)
+            for point in points:
+                if point.label:
+                    _label(axes, _short(point.label), point.x, point.y, _BELOW_RIGHT)
+        if x_ticks:
+            axes.set_xticks(x_ticks)
+        _finish_axes(axes, x_label, y_label)
+
+    return _figure(title, draw, legend={name: colour(index) for index, name in enumerate(series)})
 
 
 def scatter(title: str, points: Mapping[str, Point], x_label: str, y_label: str) -> str:
-    xs = _ticks(max(0.01, *(point.x for point in points.values())))
-    plot = _Plot(xs[-1] * 1.2, max(point.y for point in points.values()))
-    shapes, labels = list(plot.axes(xs, x_label, y_label)), list[Point]()
-    for index, (name, point) in sorted(enumerate(points.items()), key=lambda item: -item[1][1].y):
-        x, y = plot.x(point.x), plot.y(point.y)
-        shapes.append(
-            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{colour(index)}"><title>{escape(name)}</title></circle>'
-        )
-        # A label moves down past any that it would run into.
-        below = [other.y + 12 for other in labels if -7 * len(point.label) < x - other.x < 7 * len(other.label)]
-        labels.append(Point(x, max([y, *below]), point.label[:26]))
-    shapes += [_text(x + 7, y + 4, label, "start") for x, y, label in labels]
-    return _figure(title, _HEIGHT, shapes, {name: colour(index) for index, name in enumerate(points)})
+    def draw(axes: "Axes") -> None:
+        for index, point in enumerate(points.values()):
+            axes.plot(point.x, point.y, color=colour(index), marker="o", clip_on=False)
+        _finish_axes(axes, x_label, y_label)
+        label_width = axes.get_xlim()[1] / _LABEL_COLUMNS
+        label_height = axes.get_ylim()[1] / _LABEL_ROWS
+        for label in _spread_out(list(points.values()), label_width, label_height):
+            _label(axes, _short(label.label), label.x, label.y)
+
+    return _figure(title, draw, legend={name: colour(index) for index, name in enumerate(points)})
 
 
-def _ticks(highest: float) -> list[float]:
-    """About five round numbers, from 0 to past `highest`."""
-    unit = 10 ** math.floor(math.log10(highest / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= highest / 5 - 1e-12)
-    return [step * tick for tick in range(math.ceil(highest / step - 1e-9) + 1)]
+def draw_svg(draw: Callable[["Axes"], None], height: float = _HEIGHT_INCHES) -> str:
+    """An <svg> element in our style, whatever the user's own settings of matplotlib are."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
+
+    file = io.StringIO()
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(file, format="svg", transparent=True, metadata=_NO_METADATA)
+    document = file.getvalue()
+    return document[document.index("<svg") :]
 
 
-class _Plot:
-    def __init__(self, widest: float, highest: float) -> None:
-        self._widest, self._ys = widest, _ticks(highest)
-
-    def x(self, value: float) -> float:
-        return _LEFT + value / self._widest * (_WIDTH - _LEFT - _RIGHT)
-
-    def y(self, value: float) -> float:
-        return float(_HEIGHT - _BOTTOM - value / self._ys[-1] * (_HEIGHT - _TOP - _BOTTOM))
-
-    def axes(self, xs: Sequence[float], x_label: str, y_label: str) -> Iterator[str]:
-        for value in self._ys:
-            yield f'<path class="grid" d="M{_LEFT} {self.y(value):.1f}H{_WIDTH - _RIGHT}"/>'
-            yield _text(_LEFT - 8, self.y(value) + 4, f"{value:g}", "end")
-        yield from (_text(self.x(x), _HEIGHT - _BOTTOM + 16, f"{x:g}", "middle") for x in xs)
-        yield _text((_WIDTH + _LEFT) / 2, _HEIGHT - 8, x_label, "middle")
-        yield _text(_LEFT, 12, y_label, "start")
+def _figure(
+    title: str, draw: Callable[["Axes"], None], legend: Mapping[str, str], height: float = _HEIGHT_INCHES
+) -> str:
+    """The title and the legend are HTML, so that they wrap."""
+    if not can_draw():
+        return ""
+    keys = "".join(f' <span><i style="background:{fill}"></i>{escape(name)}</span>' for name, fill in legend.items())
+    image = f'<div role="img" aria-label="{escape(title)}">{draw_svg(draw, height)}</div>'
+    return f"<figure><figcaption><b>{escape(title)}</b>{keys}</figcaption>{image}</figure>"
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _finish_axes(axes: "Axes", x_label: str, y_label: str) -> None:
+    """Both axes start at zero. The y label goes on top, where a long one has room."""
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.set_xlim(left=0)
+    axes.set_ylim(bottom=0)
+    axes.set_xlabel(x_label)
+    axes.set_title(y_label, loc="left", fontsize="medium")
+    axes.grid(axis="y")
 
 
-def _box(x: float, y: float, width: float, height: float, fill: str, tip: str) -> str:
-    size = f'x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
-    return f'<rect {size} fill="{fill}"><title>{escape(tip)}</title></rect>'
+def _label(axes: "Axes", text: str, x: float, y: float, offset: tuple[int, int] = _RIGHT) -> None:
+    axes.annotate(text, (x, y), offset, textcoords="offset points", verticalalignment="center", annotation_clip=False)
 
 
-def _figure(title: str, height: float, shapes: Sequence[str], legend: Mapping[str, str]) -> str:
-    keys = "".join(f'<span><i style="background:{fill}"></i>{escape(name)}</span>' for name, fill in legend.items())
-    svg = f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(title)}">{"".join(shapes)}</svg>'
-    return f"<figure><figcaption><b>{escape(title)}</b>{keys}</figcaption>{svg}</figure>"
+def _spread_out(labels: Sequence[Point], width: float, height: float) -> list[Point]:
+    """From the top, each label moves down past any that it would run into."""
+    placed: list[Point] = []
+    for label in sorted(labels, key=lambda label: -label.y):
+        ceilings = [other.y - height for other in placed if abs(other.x - label.x) < width]
+        placed.append(label._replace(y=min([label.y, *ceilings])))
+    return placed
+
+
+def _short(text: str) -> str:
+    """A long name is usually a path, whose end says most."""
+    return "".join(filter(str.isprintable, text))[-_LONGEST_LABEL:]

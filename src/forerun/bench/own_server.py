@@ -9,16 +9,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from forerun.bench.load import Endpoint
+from forerun.bench.chat_client import Endpoint
 from forerun.errors import ForerunError
 
 
 @contextmanager
 def own_server(name: str, arguments: Sequence[str]) -> Iterator[Endpoint]:
-    key, command = secrets.token_hex(16), [sys.executable, "-m", "forerun", "serve", "--port=0", *arguments]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"FORERUN_API_KEY": key}
-    ) as child:
+    key = secrets.token_hex(16)
+    command = [sys.executable, "-m", "forerun", "serve", "--port=0", *arguments]
+    environment = os.environ | {"FORERUN_API_KEY": key}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as child:
         try:
             assert child.stderr
             line = "the server did not start"

@@ -31,7 +31,7 @@ from forerun.bench.tables import (
 from forerun.errors import ForerunError
 from forerun.files import atomic_writer
 
-_DEEPEST = 16
+_DEEPEST = 16  # of the depths that a chart shows
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -43,9 +43,8 @@ pre { white-space: pre-wrap; font: inherit }
 figure { margin: 1.5em 0 }
 figcaption span { margin-left: 1.2em; white-space: nowrap }
 figcaption i { display: inline-block; width: .7em; height: .7em; margin-right: .35em }
-svg text { font-size: 12px; fill: currentColor }
-.grid { stroke: #8884 }
-.mark { stroke: currentColor; stroke-dasharray: 3 3 }
+svg { width: 100%; height: auto; overflow: visible }
+svg text { fill: currentColor !important }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .15em .6em; border-bottom: 1px solid #8884; text-align: right }
 .scores :is(th, td):nth-child(-n + 2), .quality :is(th, td):first-child { text-align: left }
@@ -66,7 +65,9 @@ def write_page(report: Report, path: Path, title: str = "Forerun benchmark", lea
     parts = [_HEAD.replace("TITLE", title), *lead]
     parts += (f"<p>{escape(line)}</p>" for line in (str(report.setup), *report.notes))
     if report.measurements:
-        parts += [*_speed_ups(report.measurements), *_acceptance(report.measurements)]
+        parts += _speed_ups(report.measurements)
+    if report.measurements and charts.can_draw():  # this section has no table
+        parts += _acceptance(report.measurements)
     if report.quality:
         parts += _quality(report.quality)
     if report.acceptance:
@@ -87,75 +88,82 @@ def write_page(report: Report, path: Path, title: str = "Forerun benchmark", lea
 
 
 def _speed_ups(measurements: Sequence[Measurement]) -> Iterator[str]:
-    scores, series = scores_to_show(measurements), dict[str, list[float]]()
+    scores = scores_to_show(measurements)
+    baseline = measurements[0].recipe
+    series: dict[str, list[float]] = {}
     for row in scores:
-        if row.recipe != measurements[0].recipe:
+        if row.recipe != baseline:
             series.setdefault(flagged(row), []).append(row.speed_up or 0)
     yield "<h2>Speed-up by task</h2>"
     if series:
-        tasks = [row.task for row in scores if row.recipe == measurements[0].recipe]
-        yield charts.bars_across("Times plain decoding's speed (dashed)", tasks, series, mark=1)
+        tasks = [row.task for row in scores if row.recipe == baseline]
+        yield charts.horizontal_bars("Times plain decoding's speed (dashed)", tasks, series, mark=1)
     yield _table(SCORE_COLUMNS, map(score_cells, scores), "scores")
 
 
 def _acceptance(measurements: Sequence[Measurement]) -> Iterator[str]:
-    sources = list(dict.fromkeys(source for measurement in measurements for source in measurement.stats.accepted_by))
+    sources = list(dict.fromkeys(source for each in measurements for source in each.stats.accepted_by))
     colours = {source: charts.colour(index) for index, source in enumerate(sources)}
     if sources:
         yield "<h2>Acceptance by depth and drafter</h2>"
-    for recipe in dict.fromkeys(measurement.recipe for measurement in measurements):
-        own = [measurement.stats for measurement in measurements if measurement.recipe == recipe]
-        passes, series = sum(stats.passes for stats in own), {}
+    for recipe in dict.fromkeys(each.recipe for each in measurements):
+        recipe_stats = [each.stats for each in measurements if each.recipe == recipe]
+        passes = sum(stats.passes for stats in recipe_stats)
+        series = {}
         for source in sources:
-            by_depth = zip_longest(*(stats.accepted_by.get(source, ()) for stats in own), fillvalue=0)
+            by_depth = zip_longest(*(stats.accepted_by.get(source, ()) for stats in recipe_stats), fillvalue=0)
             if shares := [sum(counts) / passes for counts in by_depth][:_DEEPEST]:
                 series[source] = shares
         if series:
-            yield charts.stacked(recipe, series, colours, "depth", "share of passes that accepted a guess this deep")
+            y_label = "share of passes that accepted a guess this deep"
+            yield charts.stacked_bars(recipe, series, colours, "depth", y_label)
 
 
 def _quality(rows: Sequence[Quality]) -> Iterator[str]:
+    by_divergence = {}
+    by_accuracy = {}
+    for row in rows:
+        if not row.speed_up:
+            continue
+        by_divergence[flagged(row)] = charts.Point(max(0, row.divergence), row.speed_up, row.recipe)
+        if row.right is not None:
+            by_accuracy[flagged(row)] = charts.Point(100 * row.right / row.answers, row.speed_up, row.recipe)
     yield "<h2>What speed costs</h2>"
-    timed = [row for row in rows if row.speed_up]
-    points = {flagged(row): charts.Point(max(0, row.divergence), row.speed_up or 0, row.recipe) for row in timed}
-    if points:
-        yield charts.scatter(
-            "Against divergence", points, "total variation from the target, for each token", "speed-up"
-        )
-    if points and rows[0].right is not None:
-        points = {flagged(r): charts.Point(100 * (r.right or 0) / r.answers, r.speed_up or 0, r.recipe) for r in timed}
-        yield charts.scatter(
-            "Against accuracy", points, f"% right of {rows[0].answers} arithmetic questions", "speed-up"
-        )
+    if by_divergence:
+        x_label = "total variation from the target, for each token"
+        yield charts.scatter("Against divergence", by_divergence, x_label, "speed-up")
+    if by_accuracy:
+        x_label = f"% right of {rows[0].answers} arithmetic questions"
+        yield charts.scatter("Against accuracy", by_accuracy, x_label, "speed-up")
     yield _table(QUALITY_COLUMNS, map(quality_cells, rows), "quality")
 
 
 def _leaderboard(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
-    series = {f"at {t}": [row.speed_up[place] or 0 for row in rows] for place, t in enumerate(TEMPERATURES)}
+    series = {}
+    for index, temperature in enumerate(TEMPERATURES):
+        series[f"at {temperature}"] = [row.speed_up[index] or 0 for row in rows]
+    recipes = list(map(flagged, rows))
     yield "<h2>Leaderboard</h2>"
-    yield charts.bars_across(
-        "Times plain decoding's speed (dashed), by temperature", list(map(flagged, rows)), series, 1
-    )
+    yield charts.horizontal_bars("Times plain decoding's speed (dashed), by temperature", recipes, series, mark=1)
     yield _table(LEADERBOARD_COLUMNS, map(leaderboard_cells, rows), "scores")
 
 
 def _load(points: Sequence[LoadPoint]) -> Iterator[str]:
     series: dict[str, list[charts.Point]] = {}
     for point in points:
-        place = charts.Point(point.tokens_per_second, point.token_seconds * 1e3, str(point.clients))
-        series.setdefault(point.server, []).append(place)
+        plotted = charts.Point(point.tokens_per_second, point.token_seconds * 1e3, str(point.clients))
+        series.setdefault(point.server, []).append(plotted)
     yield "<h2>Latency against throughput</h2>"
     yield charts.curves("By number of clients", series, "tokens/s, all clients together", "ms for each token")
     yield _table(LOAD_COLUMNS, map(load_cells, points), "scores")
 
 
 def _passes(passes: PassReport) -> Iterator[str]:
-    series = {
-        "measured": [cost.seconds * 1e3 for cost in passes.costs],
-        "limit of bandwidth or arithmetic": [cost.limit_seconds * 1e3 for cost in passes.costs],
-    }
+    measured = [charts.Point(cost.rows, cost.seconds * 1e3) for cost in passes.costs]
+    limit = [charts.Point(cost.rows, cost.limit_seconds * 1e3) for cost in passes.costs]
+    series = {"measured": measured, "limit of bandwidth or arithmetic": limit}
     yield "<h2>Cost of a pass</h2>"
-    yield charts.lines(f"After {passes.context} tokens", [cost.rows for cost in passes.costs], series, "rows", "ms")
+    yield charts.curves(f"After {passes.context} tokens", series, "rows", "ms", [cost.rows for cost in passes.costs])
     yield f"<p>{escape(' '.join(limit_lines(passes)))}</p>"
     yield _table(PASS_COLUMNS, pass_cells(passes), "passes")
 

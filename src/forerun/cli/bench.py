@@ -72,6 +72,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Race recipes against plain decoding. Unless told otherwise: greedy, up to 64 tokens."""
+    from forerun.bench import charts
     from forerun.bench.page import check_replaceable, write_page
     from forerun.bench.tables import print_report
 
@@ -98,7 +99,7 @@ def bench(
         print_report(results)
     if not results.is_empty:
         write_page(results, report)
-        note(f"Charts are in {report}")
+        note(charts.where_they_are(report))
 
 
 def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from forerun.bench.load import Endpoint, prompts_needed, run_load
+from forerun.bench.chat_client import Endpoint
+from forerun.bench.load import prompts_needed, run_load
 from forerun.bench.own_server import own_server
 from forerun.bench.prompts import Question
 from forerun.bench.report import Report, describe_setup

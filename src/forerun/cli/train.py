@@ -86,9 +86,11 @@ def train(
     if (spread := many.spread()) and architecture == "judge":
         raise ForerunError("a judge has no answers to spread: leave --ray out")
     require_training("training")
+    from forerun.bench import charts
     from forerun.bench.tables import print_report
     from forerun.cluster.connection import connect
     from forerun.training import run
+    from forerun.training.report import PAGE
 
     with connect(spread, asdict(model)) if spread else nullcontext() as cluster:
         result = run.train(plan, asdict(model), started, note, cluster)
@@ -99,7 +101,8 @@ def train(
         print(json.dumps({**report.as_json(), "path": str(out), "training": asdict(summary)}))
     else:
         print_report(report)
-    note(printable(f"It is in {out}, with a model card and charts. Use it as --draft."))
+    note(printable(f"It is in {out}, with a model card. Use it as --draft."))
+    note(printable(charts.where_they_are(out / PAGE)))
 
 
 def require_training(what: str) -> None:
