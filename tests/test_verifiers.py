@@ -1,4 +1,4 @@
-"""Each exact rule's output law, by enumeration, and the known results about how much each accepts."""
+"""Each exact rule's output distribution, by enumeration, and the known results about how much each accepts."""
 
 import collections
 import itertools
@@ -20,7 +20,7 @@ from forerun.audit.enumeration import (
     ToyText,
     distance,
     outcomes,
-    output_law,
+    output_distribution,
     step_outcomes,
     toy_drafter,
 )
@@ -46,27 +46,27 @@ EXACT = {name: rule for name, rule in VERIFIERS.items() if rule.guarantee == "sa
 NODE_RULES = [rule() for rule in EXACT.values() if issubclass(rule, NodeRule)]
 
 
-def true_law(toy, length):
+def true_distribution(toy, length):
     """From the tables, without the sampler."""
-    law = {}
+    distribution = {}
     for text in itertools.product(range(toy.size), repeat=length):
         rows = [special.softmax(toy.logits(text[:at])[0].astype(float)) for at in range(length)]
         if toy.kind == "truncated":
             rows = [np.where(row > row.min(), row, 0) / (1 - row.min()) for row in rows]
-        law[text] = math.prod(row[token] for row, token in zip(rows, text, strict=True))
-    return law
+        distribution[text] = math.prod(row[token] for row, token in zip(rows, text, strict=True))
+    return distribution
 
 
-def assert_exact(law, toy, length):
-    assert distance(law, toy.law((), length)) < 1e-12
-    assert distance(law, true_law(toy, length)) < 1e-6  # the sampler's softmax is float32
+def assert_exact(distribution, toy, length):
+    assert distance(distribution, toy.distribution((), length)) < 1e-12
+    assert distance(distribution, true_distribution(toy, length)) < 1e-6  # the sampler's softmax is float32
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("name", "drawn"), [(name, drawn) for name, rule in EXACT.items() for drawn in rule.takes])
-def test_every_rule_gives_the_targets_law_on_every_draft_that_it_takes(name, drawn, kind):
+def test_every_rule_gives_the_targets_distribution_on_every_draft_that_it_takes(name, drawn, kind):
     toy = Toy(kind, seed=1)
-    assert_exact(output_law(toy, toy_drafter(toy, drawn), EXACT[name](), 3), toy, 3)
+    assert_exact(output_distribution(toy, toy_drafter(toy, drawn), EXACT[name](), 3), toy, 3)
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "with zeros"])
@@ -82,14 +82,14 @@ def test_every_rule_gives_the_targets_law_on_every_draft_that_it_takes(name, dra
         ("target-first", lambda source: FixedTree(Owed(source), [[0, 0], [1, 0]], replacement=True), 5),
     ],
 )
-def test_deeper_and_adaptive_trees_keep_the_law(name, grow, length, kind):
+def test_deeper_and_adaptive_trees_keep_the_distribution(name, grow, length, kind):
     toy = Toy(kind, seed=2, size=2 if length == 5 and kind == "ordinary" else 3)
-    assert_exact(output_law(toy, grow(ToySource(toy)), EXACT[name](), length), toy, length)
+    assert_exact(output_distribution(toy, grow(ToySource(toy)), EXACT[name](), length), toy, length)
 
 
 def whole_run(toy, coupling, verifier, length):
-    def run(dice):
-        request, drafter = ToyText(toy, (), dice, length), Chain([Jacobi(coupling)], 3)
+    def run(rng):
+        request, drafter = ToyText(toy, (), rng, length), Chain([Jacobi(coupling)], 3)
         while (before := len(request.tokens)) <= length:
             (tree,) = drafter.propose([request])
             logits = request.logits(tree)
@@ -97,20 +97,20 @@ def whole_run(toy, coupling, verifier, length):
             drafter.observe(Step([Outcome(request, tree, logits, before)], 1, 0))
         return tuple(request.tokens[1 : 1 + length])
 
-    law = collections.Counter()
+    distribution = collections.Counter()
     for text, chance in outcomes(run):
-        law[text] += chance
-    return law
+        distribution[text] += chance
+    return distribution
 
 
 @pytest.mark.parametrize("coupling", ["none", "maximal"])
 @pytest.mark.parametrize("toy", [Toy("ordinary", 3, 2), Toy("with zeros", 3), Toy("truncated", 3)])
-def test_jacobi_decoding_keeps_the_law_across_steps(toy, coupling):
+def test_jacobi_decoding_keeps_the_distribution_across_steps(toy, coupling):
     length = 4 if toy.size == 2 else 3
     assert_exact(whole_run(toy, coupling, Rejection(), length), toy, length)
 
 
-def test_coupling_keeps_a_guess_as_often_as_the_two_laws_allow():
+def test_coupling_keeps_a_guess_as_often_as_the_two_distributions_allow():
     toy, old = Toy("ordinary"), np.array([0.1, 0.2, 0.7])
     kept = 0
     for token in range(3):
@@ -122,8 +122,8 @@ def test_coupling_keeps_a_guess_as_often_as_the_two_laws_allow():
         request.tokens.append(2)
         source.observe(Step([Outcome(request, tree, logits, 1)], 1, 0))
 
-        def guess(dice, request=request, source=source):
-            request.sampler.dice = dice
+        def guess(rng, request=request, source=source):
+            request.sampler.dice = rng
             return Chain([source], 1).propose([request])[0].tokens[1]
 
         kept += old[token] * sum(chance for guessed, chance in outcomes(guess) if guessed == token)
@@ -132,17 +132,28 @@ def test_coupling_keeps_a_guess_as_often_as_the_two_laws_allow():
 
 def test_what_is_refused_would_indeed_be_biased():
     toy = Toy("ordinary", 3, 2)
-    assert distance(whole_run(toy, "maximal", EXACT["block"](), 4), true_law(toy, 4)) > 1e-4
-    assert distance(output_law(toy, toy_drafter(toy, "distinct"), EXACT["k-sequential"](), 3), true_law(toy, 3)) > 1e-3
+    assert distance(whole_run(toy, "maximal", EXACT["block"](), 4), true_distribution(toy, 4)) > 1e-4
+    assert (
+        distance(
+            output_distribution(toy, toy_drafter(toy, "distinct"), EXACT["k-sequential"](), 3),
+            true_distribution(toy, 3),
+        )
+        > 1e-3
+    )
 
     class Pruned(FixedTree):
         def propose(self, requests):
             (tree,) = super().propose(requests)
-            law, tokens, _ = tree.draws[0]
-            tree.draws[0] = Draws(law, [max(tokens, key=law.__getitem__)])
+            distribution, tokens, _ = tree.draws[0]
+            tree.draws[0] = Draws(distribution, [max(tokens, key=distribution.__getitem__)])
             return [tree]
 
-    assert distance(output_law(toy, Pruned(ToySource(toy), [[0], [1]]), Rejection(), 2), true_law(toy, 2)) > 1e-3
+    assert (
+        distance(
+            output_distribution(toy, Pruned(ToySource(toy), [[0], [1]]), Rejection(), 2), true_distribution(toy, 2)
+        )
+        > 1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,13 +198,17 @@ def drafts(draft_probs, count, distinct):
 
 
 def acceptance(rule, target_probs, draft_probs, count, distinct=False):
-    """It checks the law too."""
-    law, accepted, coupling = np.zeros(len(target_probs)), 0, rule.couple(target_probs, draft_probs, count, distinct)
+    """It checks the distribution too."""
+    distribution, accepted, coupling = (
+        np.zeros(len(target_probs)),
+        0,
+        rule.couple(target_probs, draft_probs, count, distinct),
+    )
     for tokens, drawn in drafts(draft_probs, count, distinct):
-        for token, chance in outcomes(lambda dice, tokens=tokens: coupling(tokens, dice)):
-            law[token] += drawn * chance
+        for token, chance in outcomes(lambda rng, tokens=tokens: coupling(tokens, rng)):
+            distribution[token] += drawn * chance
             accepted += drawn * chance * (token in tokens)
-    np.testing.assert_allclose(law, target_probs, atol=1e-11)
+    np.testing.assert_allclose(distribution, target_probs, atol=1e-11)
     return accepted
 
 
@@ -207,18 +222,24 @@ def optimum(target_probs, draft_probs, count, distinct):
 
 @settings(max_examples=30)
 @given(pairs_of_laws(), st.integers(2, 3))
-def test_known_results_about_acceptance(laws, count):
+def test_known_results_about_acceptance(distributions, count):
     for rule in NODE_RULES:
-        assert acceptance(rule, *laws, 1) == pytest.approx(1 - np.abs(laws[0] - laws[1]).sum() / 2)
-    bounds = [best_acceptance(*laws, count, distinct) for distinct in (False, True)]
-    assert bounds == pytest.approx([optimum(*laws, count, distinct) for distinct in (False, True)], abs=2e-6)
+        assert acceptance(rule, *distributions, 1) == pytest.approx(
+            1 - np.abs(distributions[0] - distributions[1]).sum() / 2
+        )
+    bounds = [best_acceptance(*distributions, count, distinct) for distinct in (False, True)]
+    assert bounds == pytest.approx([optimum(*distributions, count, distinct) for distinct in (False, True)], abs=2e-6)
     for rule in (*NODE_RULES, Transport(1), Importance(2)):
-        assert acceptance(rule, *laws, count) <= bounds[0] + 1e-9
-    assert acceptance(Transport(), *laws, count) == pytest.approx(bounds[0], abs=2e-6)
-    assert acceptance(Importance(), *laws, 2) == pytest.approx(best_acceptance(*laws, 2, False), abs=2e-6)
-    assert acceptance(EXACT["k-sequential"](), *laws, count) >= (1 - 1 / math.e) * bounds[0]
+        assert acceptance(rule, *distributions, count) <= bounds[0] + 1e-9
+    assert acceptance(Transport(), *distributions, count) == pytest.approx(bounds[0], abs=2e-6)
+    assert acceptance(Importance(), *distributions, 2) == pytest.approx(
+        best_acceptance(*distributions, 2, False), abs=2e-6
+    )
+    assert acceptance(EXACT["k-sequential"](), *distributions, count) >= (1 - 1 / math.e) * bounds[0]
     assert (
-        acceptance(Rejection(), *laws, count) - 1e-9 <= acceptance(Rejection(), *laws, count, True) <= bounds[1] + 1e-9
+        acceptance(Rejection(), *distributions, count) - 1e-9
+        <= acceptance(Rejection(), *distributions, count, True)
+        <= bounds[1] + 1e-9
     )
 
 
@@ -240,10 +261,10 @@ def test_the_beam_draws_whole_texts_without_replacement():
     toy = Toy("ordinary", 4)
     texts = list(itertools.product(range(3), repeat=2))
     probs = np.array([math.prod(special.softmax(toy.logits(t[:at])[1])[t[at]] for at in (0, 1)) for t in texts], float)
-    law = collections.Counter()
-    for tree, chance in outcomes(lambda dice: Beam(ToySource(toy), 2, 2).propose([ToyText(toy, (), dice, 9)])[0]):
-        law[tuple(map(texts.index, tree.branches[3:]))] += chance
-    assert distance(law, dict(drafts(probs, 2, True))) < 1e-6
+    distribution = collections.Counter()
+    for tree, chance in outcomes(lambda rng: Beam(ToySource(toy), 2, 2).propose([ToyText(toy, (), rng, 9)])[0]):
+        distribution[tuple(map(texts.index, tree.branches[3:]))] += chance
+    assert distance(distribution, dict(drafts(probs, 2, True))) < 1e-6
 
 
 @pytest.mark.parametrize("method", GROUPS["Exact rules for sampled drafts"], ids=lambda method: method.recipe.name)

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Any
 
-from forerun.audit.enumeration import KINDS, NotEnumerableError, Toy, distance, output_law, toy_drafter
+from forerun.audit.enumeration import KINDS, NotEnumerableError, Toy, distance, output_distribution, toy_drafter
 from forerun.audit.fit import FALSE_ALARMS, POWER, Fit
 from forerun.audit.reread import nudged, reread, rounding_of
 from forerun.drafting.base import Drafter, DraftRequest
@@ -17,8 +16,8 @@ from forerun.sampling.options import Sampling
 from forerun.tree import DraftTree, Drawn
 
 _ROUNDING = 1e-6  # a rule may work in float32
-_BATCH = 16
-_LENGTH = 3
+_BATCH = 16  # answers that are sampled at once
+_LENGTH = 3  # of the texts that are enumerated: enough for two guesses and the token after them
 
 
 @dataclass(frozen=True)
@@ -43,53 +42,74 @@ class Audit:
     progress: Callable[[str], None]
 
     def run(self) -> Iterator[Finding]:
-        guarantee, greedy = self.decoder.loop.verifier.guarantee, replace(self.sampling, temperature=0)
-        samples = not self.plain.request(self.prompts[0], self.sampling).sampler.greedy
+        """Wraps the decoder's drafter, so that a tree past its limits raises ForerunError from then on."""
+        guarantee = self.decoder.loop.verifier.guarantee
+        samples = not self._is_greedy()
         self.decoder.loop.drafter = _WithinLimits(self.decoder.loop.drafter)
         if guarantee == "lossy":
             yield self._divergence()
             return
-        yield self._identity("greedy text", greedy)
+        yield self._identity("greedy text", replace(self.sampling, temperature=0))
         if samples and guarantee == "same-tokens":
             yield self._identity("sampled text", self.sampling)
         elif samples:
             yield self._enumeration()
             yield self._fit()
 
+    def _is_greedy(self) -> bool:
+        return self.plain.request(self.prompts[0], self.sampling).sampler.greedy
+
     def _identity(self, check: str, sampling: Sampling) -> Finding:
-        """Half of the prompts run alone and half in one batch. Plain decoding starts from an empty cache."""
+        """Compares tokens and log-probabilities with plain decoding's, up to any near tie."""
         self.progress(f"Comparing {check} with plain decoding")
-        sampling, half = replace(sampling, logprobs=0), len(self.prompts) // 2
-        self.plain.forget()
-        expected = self.plain.complete([self.plain.request(prompt, sampling) for prompt in self.prompts])
-        self.decoder.forget()
-        requests = [self.decoder.request(prompt, sampling) for prompt in self.prompts]
-        batches = [*([request] for request in requests[:half]), requests[half:]]
-        outputs = [output for batch in batches for output in self.decoder.complete(batch)]
-        figures, rounding, ties = _counts(outputs), rounding_of(self.decoder.models), 0
-        for number, (prompt, output, plain) in enumerate(zip(self.prompts, outputs, expected, strict=True), 1):
-            for place, (own, true) in enumerate(zip(output.logprobs or (), plain.logprobs or (), strict=False), 1):
-                if own.token_id == true.token_id and abs(own.logprob - true.logprob) <= 2 * rounding:
+        sampling = replace(sampling, logprobs=0)
+        outputs, plain_outputs = self._run_both(sampling)
+        figures = _counts(outputs)
+        rounding = rounding_of(self.decoder.models)
+        ties = 0
+        for number, (prompt, output, plain) in enumerate(zip(self.prompts, outputs, plain_outputs, strict=True), 1):
+            pairs = zip(output.logprobs or (), plain.logprobs or (), strict=False)
+            for place, (actual, expected) in enumerate(pairs, 1):
+                is_same_token = actual.token_id == expected.token_id
+                if is_same_token and abs(actual.logprob - expected.logprob) <= 2 * rounding:
                     continue
-                if own.token_id != true.token_id and self._is_near_tie(prompt, sampling, output.token_ids[:place]):
+                if not is_same_token and self._is_near_tie(prompt, sampling, output.token_ids[:place]):
                     ties += 1
                     break
                 words = (
-                    f"Token {place} of answer {number} is {own.text!r} at log-probability {own.logprob:.7g}, "
-                    f"where plain decoding gives {true.text!r} at {true.logprob:.7g}."
+                    f"Token {place} of answer {number} is {actual.text!r} at log-probability {actual.logprob:.7g}, "
+                    f"where plain decoding gives {expected.text!r} at {expected.logprob:.7g}."
                 )
                 return Finding(check, False, words, figures)
-        words = (
-            f"All {figures['tokens']} tokens{'' if rounding else ' and their log-probabilities'} are plain decoding's."
-        )
+        figures["near_ties"] = ties
         if ties:
             words = (
                 f"{ties} of {len(outputs)} answers part from plain decoding, each at a tie within PyTorch's rounding."
             )
-        return _unless_idle(Finding(check, None if ties else True, words, figures | {"near_ties": ties}))
+            return _unless_idle(Finding(check, None, words, figures))
+        compared = "tokens" if rounding else "tokens and their log-probabilities"
+        return _unless_idle(Finding(check, True, f"All {figures['tokens']} {compared} are plain decoding's.", figures))
+
+    def _run_both(self, sampling: Sampling) -> tuple[list[Output], list[Output]]:
+        """The recipe's outputs and plain decoding's, each from an empty cache.
+
+        Under the recipe, half of the prompts run alone and half in one batch.
+        """
+        self.plain.forget()
+        plain_outputs = self.plain.complete([self.plain.request(prompt, sampling) for prompt in self.prompts])
+        self.decoder.forget()
+        requests = [self.decoder.request(prompt, sampling) for prompt in self.prompts]
+        half = len(requests) // 2
+        outputs = []
+        for request in requests[:half]:
+            outputs += self.decoder.complete([request])
+        outputs += self.decoder.complete(requests[half:])
+        return outputs, plain_outputs
 
     def _is_near_tie(self, prompt: Prompt, sampling: Sampling, answer: Sequence[int]) -> bool:
-        if not (rounding := rounding_of(self.decoder.models)):
+        """Whether plain decoding would have given the answer's last token, had its logit been rounded up."""
+        rounding = rounding_of(self.decoder.models)
+        if not rounding:
             return False
         for place, (request, token, logits, _) in enumerate(reread(self.plain, prompt, sampling, answer, None), 1):
             if place == len(answer) and request.sampler.draw(nudged(logits, token, rounding), ()) == token:
@@ -97,27 +117,33 @@ class Audit:
         return False
 
     def _enumeration(self) -> Finding:
-        verifier, drawn = self.decoder.loop.verifier, self.decoder.loop.drafter.drawn
-        errors, obstacles = dict[str, float](), list[str]()
-        self.progress("Enumerating the verifier's law on a tiny vocabulary")
+        self.progress("Enumerating the verifier's distribution on a tiny vocabulary")
+        errors: dict[str, float] = {}
+        obstacles: list[str] = []
         for toy in map(Toy, KINDS):
             try:
-                law = output_law(toy, toy_drafter(toy, drawn), verifier, _LENGTH)
-                if law != output_law(toy, toy_drafter(toy, drawn), verifier, _LENGTH):
-                    raise NotEnumerableError("it has randomness or memory beside the sampler's dice")
-                errors[toy.kind] = distance(law, toy.law((), _LENGTH))
+                errors[toy.kind] = self._enumerated_error(toy)
             except NotEnumerableError as error:
                 obstacles.append(str(error))
                 break
             except Exception as error:  # it may need the real vocabulary, which the next check gives it
-                obstacles.append(f"on laws that are {toy.kind} it raises {error!r}")
-        biased = [kind for kind, error in errors.items() if not error < _ROUNDING]
+                obstacles.append(f"on distributions that are {toy.kind} it raises {error!r}")
+        biased = [kind for kind, error in errors.items() if not error < _ROUNDING]  # NaN counts too
         if obstacles and not biased:
             return Finding("exact law", None, f"The verifier could not be enumerated: {obstacles[0]}.")
         worst = max(biased or errors, key=errors.__getitem__)
-        laws = f"laws that are {worst}" if biased else f"{len(errors)} kinds of law"
-        words = f"Over every outcome on {laws}, its total variation from the target is {errors[worst]:.1g}."
+        cases = f"distributions that are {worst}" if biased else f"{len(errors)} kinds of distribution"
+        words = f"Over every outcome on {cases}, its total variation from the target is {errors[worst]:.1g}."
         return Finding("exact law", not biased, words, {"total_variation": errors})
+
+    def _enumerated_error(self, toy: Toy) -> float:
+        """The total variation between the verifier's output and the toy's target. Raises NotEnumerableError."""
+        verifier = self.decoder.loop.verifier
+        drawn = self.decoder.loop.drafter.drawn
+        distribution = output_distribution(toy, toy_drafter(toy, drawn), verifier, _LENGTH)
+        if distribution != output_distribution(toy, toy_drafter(toy, drawn), verifier, _LENGTH):
+            raise NotEnumerableError("it has randomness or memory beside sampler.dice")
+        return distance(distribution, toy.distribution((), _LENGTH))
 
     def _fit(self) -> Finding:
         fit, figures = self._generate()
@@ -137,26 +163,32 @@ class Audit:
     def _divergence(self) -> Finding:
         fit, figures = self._generate()
         value, error = fit.divergence()
-        bound = "at least " * bool(fit.p_values())
-        words = f"Each token is {bound}{value:.3f} ± {error:.3f} from the target's law in total variation."
+        bound = "at least " if fit.p_values() else ""
+        words = f"Each token is {bound}{value:.3f} ± {error:.3f} from the target's distribution in total variation."
         finding = Finding("divergence", None, words, figures | {"total_variation": value, "standard_error": error})
         return _unless_idle(finding) if finding.drafted_nothing else finding
 
     def _generate(self) -> tuple[Fit, dict[str, Any]]:
-        fit, outputs, runs = Fit(self.plain), list[Output](), count()
-        greedy = self.plain.request(self.prompts[0], self.sampling).sampler.greedy  # then a prompt has one answer
-        while fit.tokens < self.tokens and not (greedy and outputs):
+        """Generates answers under the recipe until there are enough tokens, and fits them against the target."""
+        fit = Fit(self.plain)
+        greedy = self._is_greedy()  # then each prompt has only one answer, so one round is all there is
+        batch = len(self.prompts) if greedy else _BATCH
+        outputs: list[Output] = []
+        while fit.tokens < self.tokens:
             self.progress(f"Sampling: {fit.tokens}/{self.tokens} tokens")
-            numbers = [next(runs) for _ in range(len(self.prompts) if greedy else _BATCH)]
-            seeds = [((self.sampling.seed or 0) * 2**32 + number) % 2**64 for number in numbers]
-            asked = [
-                (self.prompts[n % len(self.prompts)], replace(self.sampling, seed=seed))
-                for n, seed in zip(numbers, seeds, strict=True)
-            ]
-            outputs += self.decoder.complete([self.decoder.request(*each) for each in asked])
-            for each, output in zip(asked, outputs[-len(asked) :], strict=True):
-                fit.add(*each, output.token_ids)
+            runs = [self._run_inputs(number) for number in range(len(outputs), len(outputs) + batch)]
+            new_outputs = self.decoder.complete([self.decoder.request(prompt, sampling) for prompt, sampling in runs])
+            for (prompt, sampling), output in zip(runs, new_outputs, strict=True):
+                fit.add(prompt, sampling, output.token_ids)
+            outputs += new_outputs
+            if greedy:
+                break
         return fit, _counts(outputs)
+
+    def _run_inputs(self, number: int) -> tuple[Prompt, Sampling]:
+        """The prompts take turns. Every run has a seed of its own, which an audit with another seed does not share."""
+        seed = ((self.sampling.seed or 0) * 2**32 + number) % 2**64
+        return self.prompts[number % len(self.prompts)], replace(self.sampling, seed=seed)
 
 
 def check_something_was_drafted(findings: Sequence[Finding]) -> None:
@@ -172,7 +204,8 @@ class _WithinLimits(Drafter):
     """A tree that breaks its limits works until memory or the context runs short, so it is refused here."""
 
     def __init__(self, drafter: Drafter) -> None:
-        self.parts, self._drafter = (drafter,), drafter
+        self.parts = (drafter,)
+        self._drafter = drafter
 
     @property
     def drawn(self) -> Drawn:
@@ -185,7 +218,7 @@ class _WithinLimits(Drafter):
         trees = self._drafter.propose(requests)
         for request, tree in zip(requests, trees, strict=True):
             if len(tree) - 1 > request.node_limit or max(map(len, tree.branches)) > request.depth_limit:
-                raise ForerunError("the drafter's tree is past its subject's node_limit or depth_limit")
+                raise ForerunError("the drafter's tree is past its request's node_limit or depth_limit")
         return trees
 
 
@@ -198,6 +231,8 @@ def _counts(outputs: Sequence[Output]) -> dict[str, Any]:
 
 
 def _unless_idle(finding: Finding) -> Finding:
-    if not (drafted := finding.figures["drafted"]):
+    """Adds how much was drafted. If nothing was, the finding shows nothing."""
+    drafted = finding.figures["drafted"]
+    if not drafted:
         return replace(finding, holds=None, words=f"{finding.words} But nothing was drafted, so that shows nothing.")
     return replace(finding, words=f"{finding.words} {finding.figures['accepted']} of {drafted} guesses were accepted.")

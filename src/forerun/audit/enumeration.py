@@ -1,9 +1,9 @@
-"""A verifier's exact output law on a tiny vocabulary, by trying every outcome of the rng."""
+"""A verifier's exact output distribution on a tiny vocabulary, found by trying every outcome of its random choices."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from forerun.backends.base import Cache
 from forerun.drafting.base import Drafter, DraftQuery, Guesses, Source
+from forerun.drafting.from_logits import sampled_guess
 from forerun.drafting.growth.fixed_tree import FixedTree
 from forerun.drafting.sources.owed import Owed
 from forerun.drafting.tracking import Tracker
@@ -20,24 +21,31 @@ from forerun.sampling.rng import Rng
 from forerun.sampling.sampler import Sampler
 from forerun.tree import Branch, DraftTree, Drawn, Floats, Probs
 from forerun.verifying.base import Verifier
+from forerun.verifying.target_first import Deferred
 
 T = TypeVar("T")
 
+TextProbs = dict[Branch, float]
+"""A distribution over whole texts."""
+
+# The ways in which a toy's target and drafter may be related.
 KINDS = ("ordinary", "with zeros", "truncated", "identical", "disjoint")
 _MOST_CHOICES = 64  # in one run; more means a loop that could go on for ever
-_MOST_VERDICTS = 1000  # on one tree
+_MOST_VERDICTS = 1000  # on one tree, which bounds the time of an audit
 
 
 class NotEnumerableError(Exception):
-    pass
+    """The verifier's outcomes cannot all be tried. The message says why."""
 
 
 class _Scripted(Rng):
     """Follows a script, and past its end takes the first outcome and notes the others."""
 
     def __init__(self, script: Sequence[int]) -> None:
-        self._script, self._taken = script, list[int]()
-        self.chance, self.other_scripts = 1.0, list[list[int]]()
+        self._script = script
+        self._taken: list[int] = []
+        self.chance = 1.0  # of the outcomes that have been taken
+        self.other_scripts: list[list[int]] = []
 
     def flip(self, chance: float) -> bool:
         chance = min(1, chance) if chance > 0 else 0
@@ -50,42 +58,47 @@ class _Scripted(Rng):
             outcome, *others = np.flatnonzero(weights).tolist()
             self.other_scripts += [[*self._taken, other] for other in others]
         else:
-            raise NotEnumerableError("it may throw the rng any number of times")
+            raise NotEnumerableError("it may make any number of random choices")
         self._taken.append(outcome)
         self.chance *= float(weights[outcome] / np.sum(weights))
         return outcome
 
 
 def outcomes(run: Callable[[Rng], T], most: float = math.inf) -> Iterator[tuple[T, float]]:
-    """Every way that `run` can go, with its probability."""
+    """Every way that `run` can go, with its probability. Raises NotEnumerableError if there are over `most`."""
     scripts: list[list[int]] = [[]]
+    runs = 0
     while scripts:
-        if (most := most - 1) < 0:
-            raise NotEnumerableError("its rng have too many outcomes")
+        runs += 1
+        if runs > most:
+            raise NotEnumerableError("its random choices have too many outcomes")
         rng = _Scripted(scripts.pop())
         yield run(rng), rng.chance
         scripts += rng.other_scripts
 
 
 class Toy(NamedTuple):
-    """A target and a drafter whose laws are random tables of the whole text."""
+    """A target and a drafter whose distributions are random tables of the whole text."""
 
     kind: str
     seed: int = 0
     size: int = 3
 
     def logits(self, text: Branch) -> tuple[Floats, Floats]:
+        """The target's and the drafter's."""
         return _logits(self, text)
 
-    def law(self, text: Branch, length: int) -> dict[Branch, float]:
-        """The target's, of the ways to continue a text to this length."""
-        sampler, law = ToyText(self, (), Rng(0)).sampler, {}
-        for rest in product(range(self.size), repeat=length - len(text)):
-            whole = (*text, *rest)
-            law[whole] = math.prod(
-                sampler.law(self.logits(whole[:at])[0], ())[whole[at]] for at in range(len(text), length)
-            )
-        return law
+    def distribution(self, text: Branch, length: int) -> TextProbs:
+        """The target's distribution over the ways to continue a text to this length."""
+        sampler = ToyText(self, (), Rng(0)).sampler
+
+        def probability(whole: Branch, position: int) -> float:
+            target_logits, _ = self.logits(whole[:position])
+            return float(sampler.law(target_logits, ())[whole[position]])
+
+        wholes = [(*text, *rest) for rest in product(range(self.size), repeat=length - len(text))]
+        positions = range(len(text), length)
+        return {whole: math.prod(probability(whole, position) for position in positions) for whole in wholes}
 
 
 @cache
@@ -100,7 +113,9 @@ def _logits(toy: Toy, text: Branch) -> tuple[Floats, Floats]:
     return target, target if toy.kind == "identical" else draft
 
 
-class _DicedSampler(Sampler):
+class _EnumerableSampler(Sampler):
+    """Samples with the rng in place of the keyed noise, whose outcomes are not finitely many."""
+
     def draw(self, logits: Floats, branch: Branch) -> int:
         return self.dice.pick(self.law(logits, branch))
 
@@ -114,16 +129,22 @@ class _DicedSampler(Sampler):
 class ToyText:
     """Stands in for a request. Its prompt is one token, which the tables ignore."""
 
-    prompt_length, owner, node_limit, end_tokens = 1, "", 64, frozenset[int]()
+    prompt_length = 1
+    owner = ""
+    node_limit = 64
+    end_tokens = frozenset[int]()
     attachment: Attachment | None = None
     prediction: Tracker | None = None
     cache: Cache | None = None
     siblings: Sequence[list[int]] = ()
 
     def __init__(self, toy: Toy, text: Branch, rng: Rng, length: int = 0) -> None:
-        self.toy, self.tokens, self.longest, self.depth_limit = toy, [0, *text], 1 + length, length - len(text) - 1
+        self.toy = toy
+        self.tokens = [0, *text]
+        self.longest = 1 + length
+        self.depth_limit = length - len(text) - 1
         options = Sampling(seed=0, top_k=toy.size - 1 if toy.kind == "truncated" else None)
-        self.sampler: Sampler = _DicedSampler(options, self.tokens, toy.size, ())
+        self.sampler: Sampler = _EnumerableSampler(options, self.tokens, toy.size, ())
         self.sampler.dice = rng
 
     def logits(self, tree: DraftTree) -> Floats:
@@ -134,61 +155,77 @@ class ToySource(Source):
     name = "toy"
 
     def __init__(self, toy: Toy, sample: bool = True) -> None:
-        self._toy, self.samples = toy, sample
+        self._toy = toy
+        self.samples = sample
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers = []
         for request, branch in queries:
-            law = request.sampler.law(self._toy.logits((*request.tokens[1:], *branch))[1], branch)
-            tokens = [request.sampler.dice.pick(law)] if self.samples else np.argsort(-law)[:count].tolist()
-            answers.append(Guesses(tokens, law[tokens].tolist(), law if self.samples else None))
+            _, draft_logits = self._toy.logits((*request.tokens[1:], *branch))
+            draft_probs = request.sampler.law(draft_logits, branch)
+            if self.samples:
+                answers.append(sampled_guess(request.sampler.dice.pick(draft_probs), draft_probs))
+            else:
+                tokens = np.argsort(-draft_probs)[:count].tolist()
+                answers.append(Guesses(tokens, draft_probs[tokens].tolist()))
         return answers
 
 
 def toy_drafter(toy: Toy, drawn: Drawn) -> Drafter:
+    """A drafter whose trees are of the same kind as those of the recipe under audit."""
     paths = [[0, 0]] if drawn in ("single", "reused") else [[0, 0], [1, 0]]
     source = ToySource(toy, drawn not in ("ranked", "selected"))
     return FixedTree(Owed(source) if source.samples else source, paths, drawn == "independent")
 
 
 def step_outcomes(
-    toy: Toy, drafter: Drafter, verifier: Verifier, length: int, text: Branch = (), owed: dict[int, Probs] | None = None
-) -> Iterator[tuple[Branch, dict[int, Probs], float]]:
-    """What one step can leave: the text, the law that is owed, and the chance. The drafter must have no memory."""
+    toy: Toy, drafter: Drafter, verifier: Verifier, length: int, text: Branch = (), state: object = None
+) -> Iterator[tuple[Branch, object, float]]:
+    """What one step can leave: the text, the verifier's state, and the probability. The drafter must have no memory."""
 
     def start(rng: Rng) -> ToyText:
         request = ToyText(toy, text, rng, length)
-        request.sampler.owed = dict(owed or {})
+        request.sampler.verifier_state = state
         return request
 
-    def verify(rng: Rng) -> tuple[Branch, dict[int, Probs]]:
+    def propose(rng: Rng) -> DraftTree:
+        return drafter.propose([start(rng)])[0]
+
+    def verify(tree: DraftTree, rng: Rng) -> tuple[Branch, object]:
         request = start(rng)
-        said = tuple(verifier.verify(tree, request.logits(tree), request.sampler))
-        return (*text, *said)[:length], request.sampler.owed
+        output = tuple(verifier.verify(tree, request.logits(tree), request.sampler))
+        return (*text, *output)[:length], request.sampler.verifier_state
 
-    for tree, drafted in outcomes(lambda rng: drafter.propose([start(rng)])[0]):  # noqa: B007
-        for (longer, left), chance in outcomes(verify, _MOST_VERDICTS):
-            yield longer, left, drafted * chance
+    for tree, tree_chance in outcomes(propose):
+        for (longer, new_state), chance in outcomes(partial(verify, tree), _MOST_VERDICTS):
+            yield longer, new_state, tree_chance * chance
 
 
-def output_law(
-    toy: Toy, drafter: Drafter, verifier: Verifier, length: int, text: Branch = (), owed: dict[int, Probs] | None = None
-) -> dict[Branch, float]:
-    """Of a step, continued by the target itself once nothing is owed. If that is the target's law, so is any run's."""
-    ends: dict[tuple[Branch, tuple[float, ...]], float] = defaultdict(float)
-    for longer, left, chance in step_outcomes(toy, drafter, verifier, length, text, owed):
-        ends[longer, tuple(left.get(1 + len(longer), ()))] += chance
-    law: dict[Branch, float] = defaultdict(float)
-    for (longer, probs), chance in ends.items():
-        if probs and len(text) < len(longer) < length:
-            rest = output_law(toy, drafter, verifier, length, longer, {1 + len(longer): np.array(probs)})
+def output_distribution(
+    toy: Toy, drafter: Drafter, verifier: Verifier, length: int, text: Branch = (), state: object = None
+) -> TextProbs:
+    """The distribution of texts after one step, which the target itself then continues to `length`.
+
+    If that is the target's distribution, so is that of any run. A step that defers a token is followed by another.
+    """
+    ends: dict[tuple[Branch, tuple[float, ...]], float] = defaultdict(float)  # by the text and what is deferred
+    for longer, new_state, chance in step_outcomes(toy, drafter, verifier, length, text, state):
+        deferred: tuple[float, ...] = ()
+        if isinstance(new_state, Deferred) and new_state.position == ToyText.prompt_length + len(longer):
+            deferred = tuple(new_state.probs)
+        ends[longer, deferred] += chance
+    distribution: TextProbs = defaultdict(float)
+    for (longer, deferred), chance in ends.items():
+        if deferred and len(text) < len(longer) < length:
+            next_state = Deferred(ToyText.prompt_length + len(longer), np.array(deferred))
+            rest = output_distribution(toy, drafter, verifier, length, longer, next_state)
         else:
-            rest = toy.law(longer, length)
+            rest = toy.distribution(longer, length)
         for whole, share in rest.items():
-            law[whole] += chance * share
-    return law
+            distribution[whole] += chance * share
+    return distribution
 
 
-def distance(law: dict[Branch, float], other: dict[Branch, float]) -> float:
-    """Total variation."""
-    return sum(abs(law.get(text, 0) - other.get(text, 0)) for text in {*law, *other}) / 2
+def distance(first: TextProbs, second: TextProbs) -> float:
+    """The total variation distance."""
+    return sum(abs(first.get(text, 0) - second.get(text, 0)) for text in {*first, *second}) / 2

@@ -1,8 +1,8 @@
-"""How well tokens fit the target's laws, each after its own text.
+"""A goodness-of-fit test of generated tokens against the target's distribution, which differs for each of them.
 
 Put the vocabulary in any order that depends only on the text so far, and note how much probability lies before the
-token that came. If tokens follow the target's law, those places are independent and uniform, so every token of every
-answer counts towards one test.
+token that came. If tokens follow the target's distribution, those places are independent and uniform (the probability
+integral transform), so every token of every answer counts towards one test.
 """
 
 import math
@@ -16,12 +16,13 @@ from forerun.audit.reread import draft_with_the_same_tokens, nudged, reread, rou
 from forerun.engine.decoder import Decoder
 from forerun.models.reader import Prompt
 from forerun.sampling.options import Sampling
+from forerun.sampling.sampler import Sampler
 from forerun.tree import Floats, Probs
 
-BINS = 10
-FALSE_ALARMS = 0.001
-POWER = 0.9
-_LONGEST_MATCH = 4
+BINS = 10  # few enough that a few hundred tokens fill each
+FALSE_ALARMS = 0.001  # the share of audits in which an exact recipe fails
+POWER = 0.9  # the shift that an audit reports as detectable is found this often
+_LONGEST_MATCH = 4  # as in prompt lookup, whose bias the order by copying is meant to show
 
 
 class Divergence(NamedTuple):
@@ -33,39 +34,38 @@ class Divergence(NamedTuple):
 
 class Fit:
     def __init__(self, plain: Decoder) -> None:
-        self._plain, self._draft, self._random = plain, draft_with_the_same_tokens(plain.models), random.Random(0)
+        self._plain = plain
+        self._draft = draft_with_the_same_tokens(plain.models)
+        self._random = random.Random(0)
         self._rounding = rounding_of(plain.models)
-        self.tokens = self.impossible = 0
+        self.tokens = 0
+        self.impossible = 0  # tokens to which the target gives no probability
         self._bins: dict[str, list[int]] = {}  # for each order, where each token fell
 
     def add(self, prompt: Prompt, sampling: Sampling, answer: Sequence[int]) -> None:
         for request, token, logits, draft_logits in reread(self._plain, prompt, sampling, answer, self._draft):
             probs = request.sampler.law(logits, ())
             self.tokens += 1
-            if not probs[token]:  # on PyTorch it may have been just inside a cut when it was drawn
-                near = (
-                    request.sampler.law(nudged(logits, token, by), ())[token]
-                    for by in (self._rounding, -self._rounding)
-                )
-                self.impossible += not any(near)
+            if not probs[token] and not self._is_near_a_cut(request.sampler, logits, token):
+                self.impossible += 1
             if request.sampler.greedy:
                 continue
-            orders: dict[str, Floats | Probs] = {"likelihood": probs, "copying": _matches(request.tokens, len(probs))}
-            if draft_logits is not None:
-                shared = min(len(draft_logits), len(probs))
-                orders["the draft model's liking"] = np.pad(
-                    draft_logits[:shared] - logits[:shared], (0, len(probs) - shared)
-                )
-            for name, keys in orders.items():
-                place = probs[keys > keys[token]].sum() + self._random.random() * probs[keys == keys[token]].sum()
+            for name, keys in _orders(request.tokens, probs, logits, draft_logits).items():
+                before = probs[keys > keys[token]].sum()
+                tied = probs[keys == keys[token]].sum()
+                place = before + self._random.random() * tied
                 self._bins.setdefault(name, []).append(min(BINS - 1, int(place * BINS)))
+
+    def _is_near_a_cut(self, sampler: Sampler, logits: Floats, token: int) -> bool:
+        """On PyTorch, rounding may have put the token just inside a cut, such as top-k, when it was drawn."""
+        return any(sampler.law(nudged(logits, token, by), ())[token] for by in (self._rounding, -self._rounding))
 
     def p_values(self) -> dict[str, float]:
         """By chi-squared, and multiplied by the number of orders, so that the least can be read by itself."""
         from scipy import stats
 
         counts = {name: np.bincount(bins, minlength=BINS) for name, bins in self._bins.items()}
-        return {name: min(1, len(counts) * float(stats.chisquare(own).pvalue)) for name, own in counts.items()}
+        return {name: min(1, len(counts) * float(stats.chisquare(row).pvalue)) for name, row in counts.items()}
 
     def detectable(self) -> float:
         """The total variation between bins that is found with the stated power, however it is spread."""
@@ -89,13 +89,26 @@ class Fit:
         return Divergence(float(np.mean(values)), math.sqrt(0.5 / self.tokens))
 
 
+def _orders(
+    text: Sequence[int], probs: Probs, logits: Floats, draft_logits: Floats | None
+) -> dict[str, Floats | Probs]:
+    """The keys of each order of the vocabulary. Each puts first the tokens that some kind of bias would favour."""
+    orders: dict[str, Floats | Probs] = {"likelihood": probs, "copying": _matches(text, len(probs))}
+    if draft_logits is not None:
+        shared = min(len(draft_logits), len(probs))
+        orders["the draft model's liking"] = np.pad(draft_logits[:shared] - logits[:shared], (0, len(probs) - shared))
+    return orders
+
+
 def _excess(bins: Sequence[int]) -> Probs:
+    """Each bin's share of the tokens, less the share that it should have."""
     return np.bincount(np.array(bins, int), minlength=BINS) / max(1, len(bins)) - 1 / BINS
 
 
 def _matches(text: Sequence[int], size: int) -> Probs:
     """Ranks a token by the longest ending of the text that it has followed, and then by how lately."""
-    tokens, keys = np.array(text), np.zeros(size)
+    tokens = np.array(text)
+    keys = np.zeros(size)
     places = np.arange(len(tokens))
     for length in range(min(_LONGEST_MATCH, len(tokens)) + 1):
         if length:

@@ -1,4 +1,4 @@
-"""Reads a finished answer again, in a plain pass that owes nothing to the run that made it."""
+"""Scores a finished answer by teacher forcing, in a prefill that is independent of the run that made it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +12,9 @@ from forerun.sampling.options import Sampling
 from forerun.tree import Floats
 
 _OWNER = "\0reread"  # so that it shares no page with a run
+# On PyTorch, a logit may move this far with the shape of its pass.
+_FLOAT32_ROUNDING = 0.01
+_HALF_ROUNDING = 0.3
 
 
 def reread(
@@ -21,21 +24,21 @@ def reread(
     request = plain.request(prompt, sampling)
     text = [*request.tokens, *answer[:-1]]
     target_logits = _logits(plain.loop.backend, request, text)
-    readable = (
-        draft and max(text) < draft.vocab_size and len(text) <= min(draft.context, draft.total_pages * draft.page_slots)
-    )
-    draft_logits = _logits(draft, request, text) if draft and readable else [None] * len(answer)
-    for token, own, other in zip(answer, target_logits, draft_logits, strict=True):
-        yield request, token, own, other
+    draft_logits = _logits(draft, request, text) if draft and _can_read(draft, text) else [None] * len(answer)
+    for token, target_row, draft_row in zip(answer, target_logits, draft_logits, strict=True):
+        yield request, token, target_row, draft_row
         request.tokens.append(token)
 
 
 def rounding_of(models: ModelStore) -> float:
     """How far a logit may move with the shape of its pass."""
-    return 0 if models.loader.name == "native" else 0.01 if models.packed == "f32" else 0.3
+    if models.loader.name == "native":
+        return 0
+    return _FLOAT32_ROUNDING if models.packed == "f32" else _HALF_ROUNDING
 
 
 def nudged(logits: Floats, token: int, by: float) -> Floats:
+    """A copy in which one token's logit has moved."""
     logits = logits.copy()
     logits[token] += by
     return logits
@@ -46,8 +49,15 @@ def draft_with_the_same_tokens(models: ModelStore) -> Backend | None:
     return draft if draft and models.draft_model.shares_ids_with(models.model) else None
 
 
+def _can_read(backend: Backend, text: list[int]) -> bool:
+    room = min(backend.context, backend.total_pages * backend.page_slots)
+    return max(text) < backend.vocab_size and len(text) <= room
+
+
 def _logits(backend: Backend, request: Request, text: list[int]) -> Sequence[Floats]:
-    first, rows = request.prompt_length - 1, list[Floats]()
+    """A row for each token of the text from the prompt's last on. Raises EngineError if the KV cache is full."""
+    first = request.prompt_length - 1
+    rows: list[Floats] = []
     cache = backend.open(text[:first], _OWNER, request.attachment)
     try:
         while chunk := text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]:

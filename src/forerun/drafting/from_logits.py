@@ -1,4 +1,4 @@
-"""What the sources that run a model have in common."""
+"""Turns a draft model's logits into guesses, for all the sources that run a model."""
 
 from collections.abc import Iterable
 
@@ -9,37 +9,47 @@ from forerun import _core
 from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses
 from forerun.errors import ForerunError, check_integer
 from forerun.models.tokenizer import Tokenizer
-from forerun.tree import Floats
+from forerun.tree import Floats, Probs
 
 
 def guesses_from(logits: Floats, query: DraftQuery, count: int, sample: bool) -> Guesses:
-    """Ranks tokens under the request's own options and noise, so as to pick what the target will. Or draws one."""
-    sampler, branch = query.request.sampler, query.branch
+    """Ranks tokens under the request's options and keyed noise, so as to pick what the target will.
+
+    With `sample` it draws one token instead, unless decoding is greedy.
+    """
+    sampler = query.request.sampler
     if not sample or sampler.greedy:
-        return Guesses(*_core.likeliest(sampler.scores(logits, branch), count))
+        tokens, chances = _core.likeliest(sampler.scores(logits, query.branch), count)
+        return Guesses(tokens, chances)
     try:
-        law = sampler.law(logits, branch)
-    except ForerunError:  # no token is left to it
+        draft_probs = sampler.law(logits, query.branch)
+    except ForerunError:  # the options allow no token that this source has
         return Guesses()
-    token = sampler.dice.pick(law)
-    return Guesses([token], [float(law[token])], law)
+    return sampled_guess(sampler.dice.pick(draft_probs), draft_probs)
+
+
+def sampled_guess(token: int, draft_probs: Probs) -> Guesses:
+    return Guesses([token], [float(draft_probs[token])], draft_probs)
 
 
 def confidence_from(logits: Floats, query: DraftQuery, guesses: Guesses) -> Confidence:
-    """Under the request's options. When decoding is greedy, it is the distribution at temperature 1."""
+    """The distribution under the request's options, at temperature 1 if decoding is greedy."""
     try:
         probs = query.request.sampler.law(logits, query.branch, soft=True)
-    except ForerunError:  # no token is left to it
+    except ForerunError:  # the options allow no token that this source has
         return Confidence(0, 0, np.zeros(1))
     return Confidence(float(probs[guesses.tokens[0]]), float(probs.max()), probs)
 
 
 class Shortlists:
-    """The tokens whose logits are computed: the `vocabulary` most frequent, added tokens and those in the text."""
+    """Trims a drafter's vocabulary, as FR-Spec does, since its output head is much of its cost.
+
+    A request's shortlist is a mask of the `vocabulary` most frequent tokens, the added tokens and those in its text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, vocabulary: int) -> None:
         self.frequent = tokenizer.frequent(size, check_integer("vocabulary", vocabulary, 1))
-        self._lists: dict[DraftRequest, tuple[NDArray[np.bool_], int]] = {}
+        self._lists: dict[DraftRequest, tuple[NDArray[np.bool_], int]] = {}  # with the length of text covered
 
     def of(self, request: DraftRequest) -> NDArray[np.bool_]:
         wanted, length = self._lists.get(request) or (self.frequent.copy(), 0)
@@ -49,11 +59,12 @@ class Shortlists:
         return wanted
 
     def for_pass(self, requests: Iterable[DraftRequest]) -> NDArray[np.bool_]:
+        """The union of the requests' shortlists."""
         lists = list(map(self.of, requests))
         return lists[0] if len(lists) == 1 else np.any(lists, axis=0)
 
     def only(self, request: DraftRequest, logits: Floats) -> Floats:
-        """Without the tokens that other requests brought to the pass, a seed gives one text in any batch."""
+        """Masks the tokens that other requests brought to the pass, so that a seed gives one text in any batch."""
         return np.where(self.of(request), logits, -np.inf)
 
     def finish(self, request: DraftRequest) -> None:

@@ -1,4 +1,9 @@
-"""Turns logits into the law at a node, and draws from it with keyed noise."""
+"""Turns logits into the distribution at a node, and samples from it with keyed noise.
+
+Sampling uses the Gumbel-max trick: the token is the argmax of the logits plus Gumbel noise. The noise is *keyed*: it is
+a hash of the seed, the position and the token, and not the next output of a generator. So a token does not depend on
+how many others were drafted or verified before it, and a drafter can see the very noise that the target will.
+"""
 
 import hashlib
 import math
@@ -22,10 +27,17 @@ from forerun.tree import Branch, Floats, Probs
 
 # Below this the noise is lost in the rounding of the logits.
 _GREEDY_BELOW = 1e-5
+# One seed gives two independent streams.
+_NOISE_STREAM = 0
+_RNG_STREAM = 1
 
 
 class Sampler:
-    """Every method's result depends only on the logits, the seed and the text up to the node."""
+    """One request's sampler. A `branch` names a node of the draft tree by the tokens after the request's own.
+
+    Apart from `dice`, every result depends only on the logits, the seed and the text up to the node. No method changes
+    the logits that it is given.
+    """
 
     def __init__(
         self,
@@ -45,8 +57,9 @@ class Sampler:
         self._earliest_end = len(tokens) + options.min_tokens
         self.end_tokens = list(end_tokens)
         seed = secrets.randbits(64) if options.seed is None else options.seed
-        self.noise_key, self._dice_seed = _hash(seed, sample_index, 0), _hash(seed, sample_index, 1)
-        self.owed: dict[int, Probs] = {}  # by position, the law of a token that a verifier has put off drawing
+        self.noise_key = _hash(seed, sample_index, _NOISE_STREAM)
+        self._rng_seed = _hash(seed, sample_index, _RNG_STREAM)
+        self.verifier_state: object = None  # whatever the verifier keeps of this request from step to step
         self.rules = rules
         self.penalties: Penalties | None = None
         if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
@@ -55,8 +68,10 @@ class Sampler:
 
     def release(self) -> None:
         """Frees what only a running request needs. After this, only `options` and `greedy` are of use."""
-        self.rules = self.penalties = self.constraint = None
-        self.owed = {}
+        self.rules = None
+        self.penalties = None
+        self.constraint = None
+        self.verifier_state = None
         for built_on_first_use in ("token_bias", "dice"):
             vars(self).pop(built_on_first_use, None)
 
@@ -68,11 +83,12 @@ class Sampler:
 
     @cached_property
     def keeps_the_order(self) -> bool:
-        """No option reorders the logits, save that min_tokens may hold back an end."""
+        """Whether no option reorders the logits, save that min_tokens may hold back an end."""
         return not (self.rules or self.options.logit_bias or self.penalties or self.constraint)
 
     @property
     def takes_the_likeliest(self) -> bool:
+        """Whether the token is simply the argmax of the raw logits."""
         return self.greedy and self.keeps_the_order
 
     def shape(self, logits: Floats, branch: Branch) -> Floats:
@@ -80,7 +96,8 @@ class Sampler:
         shaped = logits[: self.vocab_size].copy()
         if len(shaped) < self.vocab_size:  # a draft model's table may be shorter
             shaped = np.pad(shaped, (0, self.vocab_size - len(shaped)), constant_values=-np.inf)
-        if self.rules and (forced := self.rules.forced(shaped, branch)) is not None:
+        forced = self.rules.forced(shaped, branch) if self.rules else None
+        if forced is not None:
             shaped.fill(-np.inf)
             shaped[forced] = 0
             return shaped
@@ -104,7 +121,7 @@ class Sampler:
         return shaped
 
     def scores_of(self, tokens: NDArray[np.uint32], logits: Floats, branch: Branch) -> Floats:
-        """Likewise for a drafter's own few tokens, if this sampler `keeps_the_order`."""
+        """Like `scores`, for logits of these tokens only. It is valid only if this sampler `keeps_the_order`."""
         if self.greedy:
             return logits
         scores = self._truncate(logits.copy())
@@ -112,6 +129,7 @@ class Sampler:
         return scores
 
     def draw(self, logits: Floats, branch: Branch) -> int:
+        """The token that plain decoding would give here. Raises ForerunError as `law` does."""
         if self.takes_the_likeliest and self.position(branch) >= self._earliest_end:
             return self._best(logits[: self.vocab_size], logits)
         return self._best(self.scores(logits, branch), logits)
@@ -121,8 +139,9 @@ class Sampler:
         return _core.noise_at(tokens, self.noise_key, self.position(branch))
 
     def law(self, logits: Floats, branch: Branch, soft: bool = False) -> Probs:
-        """When decoding is greedy it is all on one token, unless `soft` asks for the law at temperature 1.
+        """The distribution of the next token after the request's options: `probs` in other engines.
 
+        When decoding is greedy it is all on one token, unless `soft` asks for the distribution at temperature 1.
         Raises ForerunError if the logits are not finite, or if no token is allowed.
         """
         check_finite(logits)
@@ -136,14 +155,15 @@ class Sampler:
 
     @cached_property
     def dice(self) -> Rng:
-        """For sampled drafts and the rules that verify them."""
-        return Rng(self._dice_seed)
+        """The request's seeded `rng`, for sampled drafts and the rules that verify them."""
+        return Rng(self._rng_seed)
 
     def position(self, branch: Branch) -> int:
+        """The position in the text of the token that follows the branch."""
         return len(self._tokens) + len(branch)
 
     def _truncate(self, logits: Floats) -> Floats:
-        """In place."""
+        """Applies top-k, top-p and the other cuts, in place."""
         options = self.options
         cuts = options.top_k or options.min_p or min(options.top_p, options.top_h, options.typical_p) < 1
         if cuts and not self.greedy:
@@ -161,6 +181,7 @@ class Sampler:
         return bool(np.count_nonzero(allowed) == np.count_nonzero(allowed[self.end_tokens]))
 
     def _best(self, scores: Floats, logits: Floats) -> int:
+        """The argmax of `scores`. If it is not finite, the raw `logits` tell whether to blame the model or a ban."""
         token = int(scores.argmax())
         if math.isfinite(scores[token]):
             return token

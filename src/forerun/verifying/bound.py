@@ -5,6 +5,9 @@ import numpy as np
 from forerun.tree import Probs
 
 _STEP = 0.25  # in the logarithm of time; the trapezoid rule is then exact to about 1e-12
+# The integral runs from a time by which almost no clock has rung to one by which almost all have.
+_FIRST_LOG_TIME = -30
+_LAST_MEAN_WAITS = 40
 
 
 def best_acceptance(target_probs: Probs, draft_probs: Probs, count: int, distinct: bool) -> float:
@@ -29,8 +32,8 @@ def _all_within(probs: Probs, count: int) -> Probs:
     outside = np.cumsum(probs[::-1])[::-1][1:]
     if not len(outside):
         return np.ones(1)
-    times = np.exp(np.arange(-30, np.log(40 / outside[-1]), _STEP))
-    rung = np.zeros((count, len(times)))  # the chance that exactly so many have
+    times = np.exp(np.arange(_FIRST_LOG_TIME, np.log(_LAST_MEAN_WAITS / outside[-1]), _STEP))
+    rung = np.zeros((count, len(times)))  # the chance that exactly so many of the prefix have rung by each time
     rung[0] = 1
     within = np.ones(len(probs))
     for place, rate in enumerate(outside):

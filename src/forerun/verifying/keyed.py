@@ -6,7 +6,11 @@ from forerun.verifying.base import NodeByNode
 
 
 class Keyed(NodeByNode):
-    """Samples the target as plain decoding would. The tree decides only how many tokens one pass gives."""
+    """Samples the target as plain decoding would. The tree decides only how many tokens one pass gives.
+
+    Sampling uses the Gumbel-max trick, with noise that is keyed by the seed, the position and the token. A drafter
+    ranks its guesses with the same noise, so the two agree about as often as under rejection sampling.
+    """
 
     guarantee = "same-tokens"
 

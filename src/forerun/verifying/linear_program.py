@@ -1,4 +1,4 @@
-"""Small linear programmes."""
+"""Small linear programs."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from forerun.tree import Probs
 
 
 def maximise(gains: Probs, matrix: Probs, limits: Probs) -> Probs:
-    """The best x from 0 to 1 with `matrix @ x <= limits`, to the solver's tolerance. Zero must be feasible."""
+    """The x in [0, 1] that maximises `gains @ x` with `matrix @ x <= limits`. Zero must be feasible."""
     from scipy.optimize import Bounds, LinearConstraint, milp
 
     # With no integers this is HiGHS's simplex, without linprog's checks, which take longer than the solving.

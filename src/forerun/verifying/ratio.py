@@ -12,18 +12,21 @@ from forerun.tree import DraftTree, Drawn, Draws, Floats, Probs
 from forerun.verifying.base import Verifier
 
 Coupling = Callable[[Sequence[int], Rng], int]
-"""From the tokens that were drawn to one that follows the target's law."""
+"""Takes the tokens that were drafted at a node, and gives one that follows the target's distribution."""
 
 
 class ScoredTree:
-    """A tree with the target's laws, which are worked out for the nodes that a rule visits only."""
+    """A tree with the target's logits. Probabilities are worked out only for the nodes that a rule visits."""
 
     def __init__(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> None:
-        self.tree, self.rng = tree, sampler.dice
-        self._logits, self._sampler = logits, sampler
+        self.tree = tree
+        self.rng = sampler.dice
+        self._logits = logits
+        self._sampler = sampler
 
     def target_probs(self, node: int) -> Probs:
-        logits, branch = self._logits[node], self.tree.branches[node]
+        logits = self._logits[node]
+        branch = self.tree.branches[node]
         try:
             return self._sampler.law(logits, branch)
         except NotFiniteError:
@@ -31,7 +34,7 @@ class ScoredTree:
             return self._sampler.law(np.zeros_like(logits), branch)
 
     def draws(self, node: int) -> Draws | None:
-        """Nothing follows an end token, and under a grammar it has no law."""
+        """The node's sampled children. An end token has none: under a grammar, no distribution follows it."""
         return None if self.ends(node) else self.tree.draws.get(node)
 
     def ends(self, node: int) -> bool:
@@ -54,12 +57,15 @@ class RatioRule(Verifier):
         """One or more tokens that follow `node`. All but the last are in the tree."""
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
-        scored, node = ScoredTree(tree, logits, sampler), 0
+        scored = ScoredTree(tree, logits, sampler)
+        node = 0
         while True:
             draws = scored.draws(node)
-            for token in self.advance(scored, node, draws) if draws else [scored.rng.pick(scored.target_probs(node))]:
+            tokens = self.advance(scored, node, draws) if draws else [scored.rng.pick(scored.target_probs(node))]
+            for token in tokens:
                 yield token
-                if (child := tree.child(node, token)) is None:
+                child = tree.child(node, token)
+                if child is None:
                     return
                 node = child
 

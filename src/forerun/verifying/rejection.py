@@ -15,12 +15,13 @@ class Rejection(NodeRule):
 
 
 def reject_in_turn(target_probs: Probs, draws: Draws, rng: Rng) -> int:
+    """The first draft that is accepted, or else a sample from the residual distribution."""
     kept, target_probs = try_in_turn(target_probs, draws, rng)
     return rng.pick(target_probs) if kept is None else kept
 
 
 def try_in_turn(target_probs: Probs, draws: Draws, rng: Rng) -> tuple[int | None, Probs]:
-    """The token that is kept, or None and the law that the target has left."""
+    """Accepts each draft with probability min(1, target / draft). If all fail, gives None and the residual."""
     for token, draft_probs in draws.turns():
         if rng.flip(target_probs[token] / draft_probs[token]):
             return token, target_probs

@@ -1,4 +1,4 @@
-"""Target-initialised candidates (Lu et al., 2024), in a form that keeps the target's law.
+"""Target-initialised candidates (Lu et al., 2024), in a form that keeps the target's distribution.
 
 The paper draws several candidates for the token that ends a step, drafts after each, and keeps the one whose draft
 lasts longest, which favours whatever is easy to continue. Here every candidate keeps an equal share of the outcome,
@@ -7,6 +7,7 @@ and rejection sampling runs over the pairs of a candidate and the token after it
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,51 +18,86 @@ from forerun.verifying.ratio import ScoredTree
 from forerun.verifying.rejection import try_in_turn
 
 
+class Deferred(NamedTuple):
+    """The verifier's state between steps: a token that is yet to be sampled, and the distribution it must follow."""
+
+    position: int
+    probs: Probs
+
+
+def deferred_probs(sampler: Sampler) -> Probs | None:
+    """The distribution of the request's next token, if the last step deferred it."""
+    state = sampler.verifier_state
+    return state.probs if isinstance(state, Deferred) and state.position == sampler.position(()) else None
+
+
 class TargetFirst(Verifier):
-    """Puts off drawing a step's last token. Its law waits in the sampler, for a source to draw candidates from."""
+    """Defers the last token of a step, so that the source `owed` can sample candidates for it in the next."""
 
     guarantee = "same-distribution"
     takes = ("ranked", "single", "independent")
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
-        scored, start = ScoredTree(tree, logits, sampler), sampler.position(())
-        node, owed, draws = 0, sampler.owed.get(start), tree.draws.get(0)
-        if draws and draws.law is owed:
-            node, following, owed = _choose_candidate(scored, draws)
-            yield tree.tokens[node]
-            if following is not None:
-                yield following
-                node = scored.child(node, following)
-            else:
-                sampler.owed = {} if owed is None else {start + 1: owed}
+        scored = ScoredTree(tree, logits, sampler)
+        deferred = deferred_probs(sampler)
+        draws = tree.draws.get(0)
+        if draws is None or draws.law is not deferred:  # the root's children are no candidates
+            yield from _walk(scored, sampler, 0, deferred)
+            return
+        node, accepted, residual_probs = _choose_candidate(scored, draws)
+        yield tree.tokens[node]
+        if accepted is not None:
+            yield accepted
+            yield from _walk(scored, sampler, scored.child(node, accepted), None)
+        elif residual_probs is not None:
+            sampler.verifier_state = Deferred(sampler.position(tree.branches[node]), residual_probs)
+
+
+def _walk(scored: ScoredTree, sampler: Sampler, node: int, deferred: Probs | None) -> Iterator[int]:
+    """Rejection sampling from `node` down. `deferred`, if given, stands in for the target's distribution there."""
+    tree = scored.tree
+    target_probs = scored.target_probs(node) if deferred is None else deferred
+    while True:
+        token = None
+        if draws := scored.draws(node):
+            token, target_probs = try_in_turn(target_probs, draws, scored.rng)
+        if token is None:
+            # A step must give one token at least, and candidates are of use only to a drafter that samples.
+            if node > 0 and tree.parents[node] in tree.draws:
+                sampler.verifier_state = Deferred(sampler.position(tree.branches[node]), target_probs)
                 return
-        while True:
-            target_probs, owed = scored.target_probs(node) if owed is None else owed, None
-            draws = scored.draws(node)
-            token, target_probs = try_in_turn(target_probs, draws, scored.rng) if draws else (None, target_probs)
-            if token is None and node and tree.parents[node] in tree.draws:
-                sampler.owed = {sampler.position(tree.branches[node]): target_probs}
-                return
-            yield (token := scored.rng.pick(target_probs) if token is None else token)
-            if (child := tree.child(node, token)) is None:
-                return
-            node = child
+            token = scored.rng.pick(target_probs)
+        yield token
+        child = tree.child(node, token)
+        if child is None:
+            return
+        node = child
+        target_probs = scored.target_probs(node)
 
 
 def _choose_candidate(scored: ScoredTree, candidates: Draws) -> tuple[int, int | None, Probs | None]:
-    """A candidate's node, and either a draft that is accepted after it or the law that is left there."""
+    """A candidate's node, and either a draft that is accepted after it or the residual distribution there.
+
+    A candidate that ends the text has neither.
+    """
     counts = Counter(scored.child(0, token) for token in candidates.tokens)
-    room = {
-        node: count * (np.ones(1) if scored.ends(node) else scored.target_probs(node)) for node, count in counts.items()
-    }
+    room: dict[int, Probs] = {}  # the weight that the target has left for each candidate and each token after it
+    for node, count in counts.items():
+        room[node] = count * (np.ones(1) if scored.ends(node) else scored.target_probs(node))
     for node in room:
         draws = scored.draws(node)
-        for token, draft_probs in draws.turns() if draws else ():
+        if draws is None:
+            continue
+        for token, draft_probs in draws.turns():
             offered = sum(probs.sum() for probs in room.values()) * draft_probs
             if scored.rng.flip(room[node][token] / offered[token]):
                 return node, token, None
             left = np.maximum(room[node] - offered, 0)
-            if any(probs.any() for probs in (room | {node: left}).values()):  # else only rounding rejected it
+            others_have_room = any(probs.any() for other, probs in room.items() if other != node)
+            if others_have_room or left.any():  # otherwise only rounding rejected it
                 room[node] = left
-    node = list(room)[scored.rng.pick(np.array([probs.sum() for probs in room.values()]))]
-    return node, None, None if scored.ends(node) else room[node] / room[node].sum()
+    totals = np.array([probs.sum() for probs in room.values()])
+    node = list(room)[scored.rng.pick(totals)]
+    if scored.ends(node):
+        return node, None, None
+    return node, None, room[node] / room[node].sum()

@@ -13,6 +13,8 @@ from forerun.verifying.linear_program import maximise
 from forerun.verifying.ratio import Coupling, NodeRule
 from forerun.verifying.rejection import Rejection
 
+_REST_GAIN = 0.5  # a draft from the rest may yet be rejected, so the plan prefers any other
+
 
 class Transport(NodeRule):
     """The plan sends each set of drafts to one of its members, as far as the target has room for them.
@@ -29,18 +31,20 @@ class Transport(NodeRule):
     def couple(self, target_probs: Probs, draft_probs: Probs, count: int, distinct: bool) -> Coupling:
         if count == 1:
             return Rejection().couple(target_probs, draft_probs, count, distinct)
-        rest = min(self._vocabulary, len(draft_probs))
+        rest = min(self._vocabulary, len(draft_probs))  # the number of the last class
         head = np.argpartition(-draft_probs, rest - 1)[:rest]
         classes = {int(token): place for place, token in enumerate(head)}
         tail = draft_probs.copy()
         tail[head] = 0
         chances = _chances_of_sets(np.append(draft_probs[head], tail.sum()), count)
-        plan, rows = _plan(chances, target_probs[head]), {drawn: row for row, drawn in enumerate(chances)}
+        plan = _plan(chances, target_probs[head])
+        rows = {drawn: row for row, drawn in enumerate(chances)}
+        # This is the probability that the plan selects each token.
         offered = tail * (plan[:, rest].sum() / (tail.sum() or 1))
         offered[head] = plan[:, :rest].sum(axis=0)
 
         def choose(tokens: Sequence[int], rng: Rng) -> int:
-            firsts = {classes.get(token, rest): token for token in reversed(tokens)}
+            firsts = {classes.get(token, rest): token for token in reversed(tokens)}  # each class's first draft
             drawn = frozenset(firsts)
             flows = plan[rows[drawn]]
             if flows.any() and rng.flip(flows.sum() / chances[drawn]):
@@ -53,10 +57,12 @@ class Transport(NodeRule):
 
 
 def _chances_of_sets(probs: Probs, count: int) -> dict[frozenset[int], float]:
-    """Of the classes that turn up in `count` draws."""
-    chances, possible = {frozenset[int](): 1.0}, [(kind, prob) for kind, prob in enumerate(probs.tolist()) if prob]
+    """The probability of each set of classes that can turn up in `count` draws."""
+    possible = [(kind, prob) for kind, prob in enumerate(probs.tolist()) if prob]
+    chances = {frozenset[int](): 1.0}
     for _ in range(count):
-        before, chances = chances, defaultdict(float)
+        before = chances
+        chances = defaultdict(float)
         for drawn, chance in before.items():
             for kind, prob in possible:
                 chances[drawn | {kind}] += chance * prob
@@ -68,8 +74,8 @@ def _plan(chances: dict[frozenset[int], float], room: Probs) -> Probs:
     supply = np.array(list(chances.values()))
     sets, kinds = np.array([(row, kind) for row, drawn in enumerate(chances) for kind in drawn]).T
     matrix = np.vstack([sets == np.arange(len(supply))[:, None], kinds == np.arange(len(room))[:, None]])
-    # A draft from the rest may yet be rejected, so it comes second.
-    flows = maximise(np.where(kinds < len(room), 1, 0.5), matrix.astype(float), np.concatenate([supply, room]))
+    gains = np.where(kinds < len(room), 1, _REST_GAIN)
+    flows = maximise(gains, matrix.astype(float), np.concatenate([supply, room]))
     plan = np.zeros((len(supply), len(room) + 1))
     plan[sets, kinds] = flows
     used = plan.sum(axis=1)

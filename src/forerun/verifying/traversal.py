@@ -2,35 +2,37 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from forerun.sampling.distributions import residual
 from forerun.tree import Draws, Probs
+from forerun.verifying.block import weight_after_rejection
 from forerun.verifying.ratio import RatioRule, ScoredTree
 
 
 class Traversal(RatioRule):
     def advance(self, scored: ScoredTree, node: int, draws: Draws) -> Iterator[int]:
         found = _visit(scored, node, 1)
-        assert found
+        assert found, "a weight of 1 always keeps a node"
         last, target_probs = found
         yield from scored.tree.branches[last][len(scored.tree.branches[node]) :]
         yield scored.rng.pick(scored.target_probs(last) if target_probs is None else target_probs)
 
 
 def _visit(scored: ScoredTree, node: int, weight: float) -> tuple[int, Probs | None] | None:
-    """With a chance of `weight` on average: a node from here down, and its law if a rejection has changed that.
+    """Tries the nodes from here down, each only when all those below it have failed.
 
-    A node is tried only when all those below it have failed.
+    With a probability of `weight` on average, it returns the node that is kept, and the residual distribution there if
+    that node had children. Otherwise it returns None.
     """
-    if not (draws := scored.draws(node)):
+    draws = scored.draws(node)
+    if draws is None:
         return (node, None) if scored.rng.flip(weight) else None
     target_probs = scored.target_probs(node)
     for token, draft_probs in draws.turns():
-        share = min(1, weight * target_probs[token] / draft_probs[token])
-        if share and (found := _visit(scored, scored.child(node, token), share)):
+        child_weight = min(1, weight * target_probs[token] / draft_probs[token])
+        found = _visit(scored, scored.child(node, token), child_weight) if child_weight else None
+        if found:
             return found
-        spare = np.maximum(weight * target_probs - draft_probs, 0).sum()
-        target_probs = residual(weight * target_probs, draft_probs)
-        weight = 1 if weight == 1 else spare / (spare + 1 - weight)
+        scaled_probs = weight * target_probs
+        target_probs = residual(scaled_probs, draft_probs)
+        weight = weight_after_rejection(weight, scaled_probs, draft_probs)
     return (node, target_probs) if scored.rng.flip(weight) else None

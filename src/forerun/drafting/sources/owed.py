@@ -1,30 +1,32 @@
-"""Candidates from the target itself, for the verifier that puts off a step's last token."""
+"""Candidates from the target itself, for the verifier `target-first`, which defers the last token of a step."""
 
 from collections.abc import Sequence
 
 from forerun.drafting.base import Confidence, DraftQuery, Guesses, Source
+from forerun.drafting.from_logits import sampled_guess
 from forerun.drafting.wrapper import Wrapper
+from forerun.verifying.target_first import deferred_probs
 
 
 class Owed(Wrapper):
-    """Draws the root's children from the law that is owed, if one is. `source` gives every other guess."""
+    """Samples the root's children from the deferred distribution, if there is one. `source` gives all other guesses."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.parts, self._source, self.samples = (source,), source, True
+        self.samples = True
+        self.parts = (source,)
+        self._source = source
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
-        laws = [None if branch else request.sampler.owed.get(len(request.tokens)) for request, branch in queries]
-        others = iter(
-            self._source.guess([query for query, law in zip(queries, laws, strict=True) if law is None], count)
-        )
+        deferred = [None if branch else deferred_probs(request.sampler) for request, branch in queries]
+        other_queries = [query for query, probs in zip(queries, deferred, strict=True) if probs is None]
+        other_answers = iter(self._source.guess(other_queries, count))
         answers = []
-        for query, law in zip(queries, laws, strict=True):
-            if law is None:
-                answers.append(next(others))
+        for query, probs in zip(queries, deferred, strict=True):
+            if probs is None:
+                answers.append(next(other_answers))
             else:
-                token = query.request.sampler.dice.pick(law)
-                answers.append(Guesses([token], [float(law[token])], law))
+                answers.append(sampled_guess(query.request.sampler.dice.pick(probs), probs))
         return answers
 
     def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:

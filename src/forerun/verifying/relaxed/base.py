@@ -17,25 +17,30 @@ class Relaxed(NodeByNode):
 
     @abstractmethod
     def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
-        """None accepts the token. Otherwise, the law that is left for the next guess or the correction."""
+        """Returns None to accept the token, or else the residual distribution for the next guess or the correction."""
 
     @abstractmethod
     def will_do(self, token: int, target_probs: Probs) -> bool:
-        """In place of the likeliest token, when decoding is greedy. The law is at temperature 1."""
+        """Whether greedy decoding may take it in place of the likeliest. `target_probs` is at temperature 1."""
 
     def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
         target_probs = sampler.law(logits, tree.branches[node], soft=True)
         guesses = [tree.tokens[child] for child in tree.children(node)]
         if sampler.greedy:
             best = sampler.draw(logits, tree.branches[node])
-            passing = (token for token in guesses if target_probs[token] and self.will_do(token, target_probs))
-            return best if best in guesses else next(passing, best)
+            if best in guesses:
+                return best
+            return next((token for token in guesses if target_probs[token] and self.will_do(token, target_probs)), best)
+
         draws = tree.draws.get(node)
-        for token, draft_probs in draws.turns() if draws else ((t, one_hot(t, len(target_probs))) for t in guesses):
+        # A guess that was not sampled counts as drawn with certainty.
+        drafts = draws.turns() if draws else ((token, one_hot(token, len(target_probs))) for token in guesses)
+        for token, draft_probs in drafts:
             if not target_probs[token]:
                 target_probs = residual(target_probs, draft_probs)
-            elif (left := self.judge(token, target_probs, draft_probs, sampler.dice)) is None:
+                continue
+            residual_probs = self.judge(token, target_probs, draft_probs, sampler.dice)
+            if residual_probs is None:
                 return token
-            else:
-                target_probs = left
+            target_probs = residual_probs
         return sampler.dice.pick(target_probs)

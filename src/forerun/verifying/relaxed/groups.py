@@ -13,10 +13,11 @@ from forerun.sampling.rng import Rng
 from forerun.tree import Probs
 from forerun.verifying.relaxed.base import Relaxed
 
-_DEEPEST_RANK = 2000
-_ROWS_AT_ONCE = 64
+_DEEPEST_RANK = 2000  # a guess that ranks lower is tested alone, since ranking that far is slow
+_ROWS_AT_ONCE = 64  # bounds the memory of the products with the whole vocabulary
+_LEAST_NORM = 1e-20  # an unused token's embedding may be zero
 _FAINTEST = 1e-4  # of a group's probability; a lighter member is not worth a search of the embeddings
-_MOST_TRIES = 64
+_MOST_TRIES = 64  # thinning could go on for long where the two distributions nearly agree
 
 
 class Grouped(Relaxed):
@@ -26,8 +27,10 @@ class Grouped(Relaxed):
     """
 
     def __init__(self, embeddings: Embeddings, size: int = 14, gap: float = 0.15, likeness: float = 0.4) -> None:
-        self._embeddings, self._size = embeddings, check_integer("size", size, 1, 256)
-        self._gap, self._likeness = check_number("gap", gap, 0, 1), check_number("likeness", likeness, -1, 1)
+        self._embeddings = embeddings
+        self._size = check_integer("size", size, 1, 256)
+        self._gap = check_number("gap", gap, 0, 1)
+        self._likeness = check_number("likeness", likeness, -1, 1)
 
     def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
         group = self._group(token, target_probs)
@@ -46,11 +49,10 @@ class Grouped(Relaxed):
         near = [other for other in ranking[-self._size :] if other != token]
         near = [other for other in near if abs(target_probs[other] - target_probs[token]) < self._gap]
         vectors = self._embeddings.rows([token, *near])
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20)
-        return [
-            token,
-            *(other for other, cosine in zip(near, vectors[1:] @ vectors[0], strict=True) if cosine >= self._likeness),
-        ]
+        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _LEAST_NORM)
+        cosines = vectors[1:] @ vectors[0]
+        alike = [other for other, cosine in zip(near, cosines, strict=True) if cosine >= self._likeness]
+        return [token, *alike]
 
 
 class CoarseGrained(Relaxed):
@@ -61,7 +63,8 @@ class CoarseGrained(Relaxed):
     """
 
     def __init__(self, embeddings: Embeddings, likeness: float = 0.4) -> None:
-        self._embeddings, self._likeness = embeddings, check_number("likeness", likeness, 0, 1)
+        self._embeddings = embeddings
+        self._likeness = check_number("likeness", likeness, 0, 1)
         self._groups: dict[int, NDArray[np.int32]] = {}
 
     def judge(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> Probs | None:
@@ -79,9 +82,10 @@ class CoarseGrained(Relaxed):
         return bool(vectors[0] @ vectors[1] > self._likeness * np.linalg.norm(vectors, axis=1).prod())
 
     def _shares(self, token: int, target_probs: Probs, draft_probs: Probs, rng: Rng) -> tuple[Probs, float]:
-        """In one of the groups that hold `token`: each member's share of the target's law, and the drafter's total."""
+        """For a random group that holds `token`: each member's share of target_probs, and the drafter's total."""
         (heads,) = self._groups_of([token])  # likeness is mutual, so its own group lists those that hold it
-        (members,) = self._groups_of([int(heads[rng.pick(np.ones(len(heads)))])])
+        head = int(heads[rng.pick(np.ones(len(heads)))])
+        (members,) = self._groups_of([head])
         weights = target_probs[members] + draft_probs[members]
         members = members[(weights >= _FAINTEST * weights.sum()) | (members == token)]
         counts = np.array([len(group) for group in self._groups_of(members.tolist())])
@@ -90,7 +94,8 @@ class CoarseGrained(Relaxed):
         return wanted, float((draft_probs[members] / counts).sum())
 
     def _groups_of(self, tokens: list[int]) -> Iterable[NDArray[np.int32]]:
-        new, lengths = [token for token in tokens if token not in self._groups], self._embeddings.lengths
+        new = [token for token in tokens if token not in self._groups]
+        lengths = self._embeddings.lengths
         for first in range(0, len(new), _ROWS_AT_ONCE):
             some = new[first : first + _ROWS_AT_ONCE]
             for token, products in zip(some, self._embeddings.products(some), strict=True):

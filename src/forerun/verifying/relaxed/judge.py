@@ -14,15 +14,20 @@ class Judge(NodeByNode):
     guarantee = "lossy"
 
     def __init__(self, head: DecisionHead, dimensions: Dimensions, threshold: float = 0.99) -> None:
-        self._head, self._threshold = head.expect("judge"), check_number("threshold", threshold, 0, 1)
+        self._head = head.expect("judge")
+        self._threshold = check_number("threshold", threshold, 0, 1)
         self.needs_states = [dimensions.final]
 
     def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
-        branch, children = tree.branches[node], tree.children(node)
-        own = sampler.draw(logits, branch)
-        if not children or tree.child(node, own) is not None or own in sampler.end_tokens:
-            return own
+        branch = tree.branches[node]
+        children = tree.children(node)
+        target_token = sampler.draw(logits, branch)
+        if not children or tree.child(node, target_token) is not None or target_token in sampler.end_tokens:
+            return target_token
         allowed = sampler.law(logits, branch, soft=True) > 0
-        verdicts = sigmoid(self._head(tree.states[self.needs_states[0]][children]))
-        guesses = ((tree.tokens[child], verdict) for child, verdict in zip(children, verdicts, strict=True))
-        return next((token for token, verdict in guesses if verdict > self._threshold and allowed[token]), own)
+        final_states = tree.states[self.needs_states[0]]
+        verdicts = sigmoid(self._head(final_states[children]))
+        for child, verdict in zip(children, verdicts, strict=True):
+            if verdict > self._threshold and allowed[tree.tokens[child]]:
+                return tree.tokens[child]
+        return target_token

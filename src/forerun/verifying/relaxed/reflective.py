@@ -22,18 +22,22 @@ class Reflective(Verifier):
     ) -> None:
         if not isinstance(probe, str):
             raise ForerunError(f"probe must be text, not {probe!r:.60}")
-        self._verifier, self.takes = verifier, verifier.takes
+        self._verifier = verifier
+        self.takes = verifier.takes
         (self._probe,) = tokenizer.encode_raw([probe])
-        self._repeated, self._weight = check_integer("repeated", repeated, 1, 64), check_number("weight", weight, 0, 1)
+        self._repeated = check_integer("repeated", repeated, 1, 64)
+        self._weight = check_number("weight", weight, 0, 1)
 
     def probe(self, tree: DraftTree, text: Sequence[int]) -> Probe:
         lead = [*self._probe, *text[-self._repeated :]]
-        root = len(tree) + len(lead) - 1
+        root = len(tree) + len(lead) - 1  # the row that is the root of the copy
         deepest = max(range(len(tree)), key=lambda node: len(tree.branches[node]))
         parents = [deepest, *range(len(tree), root), *(root + parent for parent in tree.parents[1:])]
         return Probe([*lead, *tree.tokens[1:]], parents)
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
         if len(logits) > len(tree):
-            logits = logits[: len(tree)] + self._weight * (logits[-len(tree) :] - logits[: len(tree)])
+            first = logits[: len(tree)]
+            reflected = logits[-len(tree) :]
+            logits = first + self._weight * (reflected - first)
         return self._verifier.verify(tree, logits, sampler)

@@ -20,18 +20,22 @@ class Threshold(Verifier):
     def threshold(self, target_probs: Probs) -> float: ...
 
     def verify(self, tree: DraftTree, logits: Floats, sampler: Sampler) -> Iterator[int]:
-        passed = {0: 0.0}  # with the path's log-probability
+        passed = {0: 0.0}  # the nodes that pass, with the log-probability of the path to each
         for node in range(len(tree)):
-            if node in passed and (children := tree.children(node)):
-                if node and tree.tokens[node] in sampler.end_tokens:
-                    continue
-                target_probs = sampler.law(logits[node], tree.branches[node], soft=True)
-                least = min(self.threshold(target_probs), target_probs.max())
-                chances = {child: target_probs[tree.tokens[child]] for child in children}
-                passed |= {child: passed[node] + math.log(p) for child, p in chances.items() if p >= least and p}
+            if node not in passed or (node > 0 and tree.tokens[node] in sampler.end_tokens):
+                continue
+            children = tree.children(node)
+            if not children:
+                continue
+            target_probs = sampler.law(logits[node], tree.branches[node], soft=True)
+            least = min(self.threshold(target_probs), target_probs.max())  # the likeliest token always passes
+            for child in children:
+                probability = target_probs[tree.tokens[child]]
+                if probability > 0 and probability >= least:
+                    passed[child] = passed[node] + math.log(probability)
         last = max(passed, key=lambda node: (len(tree.branches[node]), passed[node]))
         yield from tree.branches[last]
-        # Not with the keyed noise: the guesses that were just rejected had been ranked with it.
+        # This does not use the keyed noise, since the guesses that were just rejected had been ranked with it.
         yield sampler.dice.pick(sampler.law(logits[last], tree.branches[last]))
 
 
@@ -39,7 +43,8 @@ class Typical(Threshold):
     """Medusa's typical acceptance (Cai et al., 2024): the less sure the target, the lower the bar."""
 
     def __init__(self, most: float = 0.09, scale: float = 0.3) -> None:
-        self._most, self._scale = check_number("most", most, 0, 1), check_number("scale", scale, 0, 100)
+        self._most = check_number("most", most, 0, 1)
+        self._scale = check_number("scale", scale, 0, 100)
 
     def threshold(self, target_probs: Probs) -> float:
         return min(self._most, self._scale * math.exp(-entropy(target_probs)))
@@ -49,7 +54,8 @@ class Conditional(Threshold):
     """Conditional verification (Wang et al., 2025): the less sure the target, the higher the bar."""
 
     def __init__(self, least: float = 0.1, slope: float = 0.1) -> None:
-        self._least, self._slope = check_number("least", least, 0, 1), check_number("slope", slope, 0, 100)
+        self._least = check_number("least", least, 0, 1)
+        self._slope = check_number("slope", slope, 0, 100)
 
     def threshold(self, target_probs: Probs) -> float:
         return self._least + self._slope * entropy(target_probs)
