@@ -1,4 +1,4 @@
-"""The draft tree, which every part shares."""
+"""The draft tree: what a drafter builds, the target scores in one pass, and a verifier walks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -23,17 +23,18 @@ selected: they are drawn, and then pruned, merged or reordered by what they turn
 """
 
 MOST_NODES = 256
+"""The most guesses in one tree. Well before this a pass is limited by arithmetic, so more could not pay."""
 
 
 class Draws(NamedTuple):
     """A node's sampled children, in the order drawn. A token that came twice is listed twice, and has one node."""
 
-    law: Probs
+    law: Probs  # the draft distribution at the node, which the verifiers call draft_probs
     tokens: list[int]
-    distinct: bool = False
+    distinct: bool = False  # they were drawn without replacement
 
     def remaining(self) -> Probs:
-        """Weights for one more draw."""
+        """The weights for one more draw, which are not normalised."""
         if not self.distinct:
             return self.law
         weights = self.law.copy()
@@ -41,7 +42,7 @@ class Draws(NamedTuple):
         return weights
 
     def turns(self) -> Iterator[tuple[int, Probs]]:
-        """Each token, with the law that it was really drawn from."""
+        """Each token in turn, with the distribution that it was really drawn from, given the draws before it."""
         for count, token in enumerate(self.tokens):
             if count and self.distinct:
                 weights = self._replace(tokens=self.tokens[:count]).remaining()
@@ -51,7 +52,7 @@ class Draws(NamedTuple):
 
 
 def ancestry(parents: Sequence[int]) -> NDArray[np.bool_]:
-    """Row n marks node n and the nodes above it."""
+    """The tree attention mask: row n marks node n and its ancestors."""
     ancestors = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if parent >= 0:
@@ -68,18 +69,20 @@ class DraftTree:
     def __init__(self, root: int) -> None:
         self.tokens = [root]
         self.parents = [-1]
-        self.acceptance = [1.0]  # the estimated chance that the target reaches each node
+        self.acceptance = [1.0]  # the estimated probability that the whole path to each node is accepted
         self.origins = [""]  # the source that guessed each node
         self.branches: list[Branch] = [()]
         self.draws: dict[int, Draws] = {}  # for each node whose children were sampled
         self.open_ended = False  # the last node is judged, but gives no token of its own, so it needs no logits
-        self.states: Mapping[int, Floats] = {}  # once the target has run: of every node, for the parts that need them
+        # Once the target has run, these are its hidden states at every node, by layer, if some part needs them.
+        self.states: Mapping[int, Floats] = {}
         self._children: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def add(self, parent: int, token: int, acceptance: float, origin: str) -> int:
+        """Appends a node and returns its number. `acceptance` is its whole path's, and `origin` names its source."""
         node = len(self.tokens)
         self.tokens.append(token)
         self.parents.append(parent)
@@ -107,28 +110,31 @@ class DraftTree:
     def graft(self, other: "DraftTree", nodes: Iterable[int], limit: int) -> None:
         """Adds those of another tree's nodes whose parents are here, sharing prefixes, up to `limit` guesses.
 
-        Draws are left behind: a sampled token that was then selected no longer follows its law.
+        Draws are left behind: a sampled token that was then selected no longer follows its distribution.
         """
-        own = {0: 0}
+        copies = {0: 0}  # from the other tree's nodes to this one's
         for node in nodes:
-            if (parent := own.get(other.parents[node])) is None:
+            parent = copies.get(other.parents[node])
+            if parent is None:
                 continue
-            if (twin := self.child(parent, other.tokens[node])) is not None:
-                own[node] = twin
+            twin = self.child(parent, other.tokens[node])
+            if twin is not None:
+                copies[node] = twin
                 self.acceptance[twin] = max(self.acceptance[twin], other.acceptance[node])
             elif len(self) <= limit:
-                own[node] = self.add(parent, other.tokens[node], other.acceptance[node], other.origins[node])
+                copies[node] = self.add(parent, other.tokens[node], other.acceptance[node], other.origins[node])
 
     def best_chain(self) -> "DraftTree":
-        """Itself if it is a chain. Otherwise the likeliest child of each node, from the root on."""
+        """This tree if it is a chain, or else a new one that follows the likeliest child from the root on."""
         if self.parents == list(range(-1, len(self) - 1)):
             return self
-        chain, nodes = DraftTree(self.tokens[0]), [0]
+        nodes = [0]
         while children := self.children(nodes[-1]):
             nodes.append(max(children, key=self.acceptance.__getitem__))
+        chain = DraftTree(self.tokens[0])
         chain.graft(self, nodes[1:], len(nodes))
         return chain
 
     def likeliest(self, count: int) -> list[int]:
-        """The best guesses. A node is never likelier than its parent, so parents come first."""
+        """The `count` likeliest nodes but the root. A node is never likelier than its parent, so parents come first."""
         return sorted(range(1, len(self)), key=lambda node: -self.acceptance[node])[:count]

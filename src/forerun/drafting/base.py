@@ -1,4 +1,10 @@
-"""The contracts of drafting: a source guesses what follows a branch, and a drafter grows guesses into trees."""
+"""The contracts of drafting: a source guesses what follows a branch, and a drafter grows guesses into trees.
+
+At each step the engine calls `Drafter.propose`, which calls `Source.guess` as often as it likes. The target then scores
+the trees, a verifier appends tokens to each request, and every part hears of the result through `observe`.
+
+Throughout, a *chance* is an estimated probability of acceptance, and `probs` is a distribution over the vocabulary.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,24 +21,24 @@ from forerun.stored import Arrays
 from forerun.tree import Branch, DraftTree, Drawn, Floats, Probs
 
 Ranks = tuple[int, ...]
-"""A node by the rank of each guess on the way to it."""
+"""Names a node by the rank of each guess on the way to it: (0, 1) is the second guess after the first."""
 
 
 class DraftRequest(Protocol):
-    """What drafting may read of a request."""
+    """What drafting may read of a request. Parts change none of it, and may use it as a key for their own state."""
 
     tokens: list[int]  # the prompt and the output so far; it only grows
     prompt_length: int
-    attachment: Attachment | None
-    longest: int  # that `tokens` may become
+    attachment: Attachment | None  # input besides the tokens, such as an image or an encoder's text
+    longest: int  # the length that `tokens` may reach
     end_tokens: frozenset[int]
     sampler: Sampler
     owner: str  # what is learned from its text may serve this owner only
-    prediction: Tracker | None  # of the output, by the user
+    prediction: Tracker | None  # the output that the user expects
     siblings: Sequence[list[int]]  # the tokens of other samples of the same prompt
-    cache: Cache | None  # the target's, to hand to its back end
-    depth_limit: int  # of this step's tree
-    node_limit: int  # without the root
+    cache: Cache | None  # the target's KV cache, to hand to its back end
+    depth_limit: int  # the deepest that this step's tree may be
+    node_limit: int  # the most nodes that it may have, without the root
 
 
 class Guesses(NamedTuple):
@@ -40,113 +46,136 @@ class Guesses(NamedTuple):
 
     tokens: Sequence[int] = ()
     chances: Sequence[float] = ()
-    law: Probs | None = None  # what the first token was drawn from
+    law: Probs | None = None  # if the first token was sampled, the distribution that it came from (draft_probs)
 
 
 class Confidence(NamedTuple):
     """A source's own distribution at a branch. Unlike the chances of its guesses, it has none of the target's noise."""
 
     first_guess: float  # the probability of the token that it guessed first
-    highest: float  # of its likeliest token
+    highest: float  # the probability of its likeliest token
     probs: Probs  # in any order
 
 
 class DraftQuery(NamedTuple):
+    """Asks what follows the request's tokens and then `branch`."""
+
     request: DraftRequest
     branch: Branch
 
 
 class Outcome(NamedTuple):
-    """What became of one tree. The request's tokens already end with those that it gave."""
+    """What became of one tree. The request's tokens already end with those that the step gave."""
 
     subject: DraftRequest  # the request
     tree: DraftTree
     logits: Floats  # the target's, for every node; in a replay, minus infinity off the recorded text
-    length: int  # of the text up to the root
+    length: int  # of the request's tokens before the step
 
     @property
     def said(self) -> list[int]:
+        """The tokens that the step gave: the accepted guesses, and then the bonus or correction token."""
         return self.subject.tokens[self.length :]
 
     @property
     def visited(self) -> list[int]:
-        """The node that gave each token."""
+        """For each token that the step gave, the node whose logits chose it."""
         return self.tree.path(self.said[:-1])
 
     def ending(self, node: int, size: int) -> Branch:
-        return (*self.subject.tokens[max(0, self.length - size) : self.length], *self.tree.branches[node])[-size:]
+        """The last `size` tokens of the text that leads to a node, with the node's own."""
+        before = self.subject.tokens[max(0, self.length - size) : self.length]
+        return (*before, *self.tree.branches[node])[-size:]
 
 
 class Step(NamedTuple):
     outcomes: Sequence[Outcome]
-    pass_seconds: float | None  # None if the pass had other rows too
+    pass_seconds: float | None  # the target's time, or None if the pass had other rows too
     draft_seconds: float
 
 
 class Part:
-    """The life cycle. A part first hears of a request when it is asked about it or observes it."""
+    """The life cycle that sources and drafters share.
+
+    Nothing announces a request: a part first hears of one when it is queried about it or observes it.
+    """
 
     parts: Sequence["Part"] = ()
+    """The parts inside this one, which must be listed to be started, taught and freed."""
+
     needs_prompt_logits = False
+    """Whether `observe_prompt` should be called. The prefill then computes logits at every token."""
+
     needs_states: Sequence[int] = ()
-    """The target's hidden states that it wants, by the back ends' numbers."""
+    """The target's hidden states that `observe_states` should get, by the back ends' numbers."""
 
     def start(self) -> None:
-        """The target has loaded."""
+        """Called once for each part, when the target has loaded."""
 
     def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
-        """At the text's tokens from `position` on, if this part needs states. Those of a cached prefix never come."""
+        """Gets the hidden states at the request's tokens from `position` on. Those of a cached prefix never come."""
 
     def observe_prompt(self, request: DraftRequest, position: int, logits: Floats) -> None:
-        """Logits at the tokens from `position` on, if this part needs them. The last token's come as a root's."""
+        """Gets the logits at the prompt's tokens from `position` on. The last token's come in `observe`."""
 
     def observe(self, step: Step) -> None:
+        """Learns from a step. An override must call this one if it has parts."""
         for part in self.parts:
             part.observe(step)
 
     def finish(self, request: DraftRequest) -> None:
-        """Frees what is held for the request. If it was only pre-empted, it will be asked about again."""
+        """Frees what is held for the request. If it was only pre-empted, it will be queried again."""
         for part in self.parts:
             part.finish(request)
 
     def walk(self) -> Iterator["Part"]:
+        """This part and all that are inside it."""
         yield self
         for part in self.parts:
             yield from part.walk()
 
 
 class Source(Part, ABC):
+    """Guesses the next token after any branch. Only `guess` is required."""
+
     name = "custom"
-    cost_hint: CostHint | None = None
-    """Set by a source that runs a model, for which many branches at once cost little more than one."""
-
-    prior_acceptance = 0.6
-    """For such a source, how often the planner expects it to be right before it has been tried."""
-
-    option_value = 1.2
-    """A node of such a source is worth this many times its own chance, since it has siblings and can be built on."""
-
-    goes_stepwise = False
-    """Such a source takes a step for each token of a branch, where a language model reads the branch in one."""
-
-    allows_trial = True
-    """Such a source can be tried on an excerpt that the target has not read."""
-
-    occasional = False
-    """Set by a source that `serves` only some requests."""
 
     samples = False
-    """Unless decoding is greedy, it draws its first guess with the sampler's dice, and gives the law."""
+    """Unless decoding is greedy, it samples its first guess with `sampler.dice`, and gives the distribution."""
 
     reuses_draws = False
-    """What it draws depends on what was drawn in an earlier step."""
+    """What it samples depends on what it sampled in an earlier step."""
+
+    occasional = False
+    """It `serves` only some requests, so `explain` leaves it out until it has served one."""
+
+    cost_hint: CostHint | None = None
+    """Set by a source that runs a model, for which many branches at once cost little more than one.
+
+    The planner reads the next four attributes of such sources only.
+    """
+
+    prior_acceptance = 0.6
+    """How often it is expected to be right before it has been tried."""
+
+    option_value = 1.2
+    """A query is worth this many times its first guess, since it gives other guesses too and can be built on."""
+
+    goes_stepwise = False
+    """It needs a step for each token of a branch, as EAGLE does, where a language model reads the branch in one."""
+
+    allows_trial = True
+    """It can be tried on an excerpt of the text, since it needs nothing from the target's pass over that excerpt."""
 
     @abstractmethod
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
-        """Up to `count` guesses after each branch, which need not be one that this source proposed."""
+        """Up to `count` guesses for each query, in order. A branch need not be one that this source proposed.
+
+        A source with nothing to offer gives an empty `Guesses()`. An exception would fail the step.
+        """
 
     def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
-        """What the thresholds of a chain compare. `guesses` is its answer to `ask` in this step, and is not empty.
+        """What the thresholds of a chain compare. `guesses` is its answer to `query` in this step, and is not empty.
 
         A source that ranks its guesses with the target's noise overrides this.
         """
@@ -156,21 +185,22 @@ class Source(Part, ABC):
         return Confidence(guesses.chances[0], max(guesses.chances), np.array([*guesses.chances, unlisted]))
 
     def serves(self, request: DraftRequest) -> bool:
-        """False if it can have nothing to say about this request."""
+        """False if it can never have a guess for this request."""
         return True
 
     def prepare(self, queries: Sequence[DraftQuery]) -> None:
-        """Does at once whatever would make guesses at these branches free."""
+        """Runs its model at all of these branches at once and keeps the results, so that guessing there is free."""
 
     def is_prepared(self, query: DraftQuery) -> bool:
+        """Whether guessing at this branch would need no run of its model."""
         return True
 
     def backlog(self, request: DraftRequest) -> int | None:
-        """Tokens that it must read before it can guess, or None if it cannot serve this request."""
+        """The tokens that it must prefill before it can guess, or None if it cannot serve this request now."""
         return 0
 
     def keep_states(self) -> None:
-        """Asked before it starts, of a source whose `state_at` will be used."""
+        """Called before `start` by a part that will use `state_at`. Raises ForerunError if it has no states."""
         raise ForerunError(f"{self.name} has no hidden states: draft with a model that has the target's tokens")
 
     def state_at(self, query: DraftQuery) -> Floats | None:
@@ -182,40 +212,47 @@ class Source(Part, ABC):
         return {}
 
     def restore(self, arrays: Arrays) -> None:
-        """Raises ValueError or KeyError if the arrays are not what `learned` gives."""
+        """Loads what `learned` gave. Raises ValueError or KeyError if the arrays are anything else."""
 
 
 class FixedPlan(NamedTuple):
-    """Drafting that needs no look at the guesses, so that it can stay on a GPU."""
+    """Drafting that needs no look at the guesses, so that it can be part of a CUDA-graph step."""
 
     source: Source | None
     paths: Sequence[Ranks] | None  # None leaves the shape to whatever pays
 
 
 class Drafter(Part, ABC):
+    """Builds the draft trees of a step. Only `propose` is required."""
+
     @abstractmethod
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
-        """A tree for each request, within its limits."""
+        """A new tree for each request, in order, within its `depth_limit` and `node_limit`."""
 
     @property
     def drawn(self) -> Drawn:
-        """A drafter that keeps `draws` in its trees says so here."""
+        """How its guesses come about, which decides the verifiers that it may be used with.
+
+        A drafter that records `draws` in its trees overrides this.
+        """
         return "selected" if any(isinstance(part, Source) and part.samples for part in self.walk()) else "ranked"
 
     def share_pass(self, rows: int) -> None:
-        """The next proposal's pass has this many rows besides its trees."""
+        """Called before `propose`: the pass will have this many rows besides the trees, such as a prefill's."""
 
     def keep_to_chains(self) -> None:
-        """The target will verify only the likeliest line of each tree."""
+        """Called before `start` if the target can verify only the likeliest chain of each tree."""
 
     def fixed_plan(self) -> FixedPlan | None:
+        """What a CUDA-graph step may draft in place of `propose`, if anything."""
         return None
 
     def should_leave_fixed_plan(self, requests: Sequence[DraftRequest]) -> bool:
-        """Whether this step should depart from the fixed plan."""
+        """Whether `propose` would do so much better at this step that it should be called after all."""
         return False
 
     def explain(self) -> list[str]:
+        """The lines that `--explain` prints."""
         return ["This recipe always drafts its documented shape, whether or not that pays."]
 
 
@@ -231,4 +268,5 @@ class NoDraft(Drafter):
 
 
 def roots(requests: Sequence[DraftRequest]) -> list[DraftTree]:
+    """An empty draft for each request: a tree with only its root."""
     return [DraftTree(request.tokens[-1]) for request in requests]

@@ -14,25 +14,28 @@ from forerun.models.model import Model
 from forerun.stored import StoredFormat
 
 INDEX = StoredFormat("index", 1)
-LONGEST_MATCH = 16
-SEPARATOR = -1
-BUILD_BYTES_PER_TOKEN = 40
+LONGEST_MATCH = 16  # a longer match is hardly any surer
+SEPARATOR = -1  # ends each document
+BUILD_BYTES_PER_TOKEN = 40  # the peak memory of `sort_suffixes`
 
 _SORTED_DEPTH = 32  # enough for the longest match and the token after it
-_SAMPLE = 64
+_SAMPLE = 64  # about this many occurrences are looked at, which bounds the time of a query
 
 
 def sort_suffixes(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
     """Prefix doubling: suffixes ranked by their first n tokens give the ranks by their first 2n."""
-    ranks, depth = tokens.astype(np.int64) + 2, 1  # 0 is past the end, and 1 the separator
+    ranks = tokens.astype(np.int64) + 2  # 0 is past the end, and 1 the separator
+    depth = 1
     while True:
         ranks[:-depth] = ranks[:-depth] << 32 | ranks[depth:]
         ranks[-depth:] <<= 32
-        order, depth = np.argsort(ranks).astype(np.int32), 2 * depth
+        order = np.argsort(ranks).astype(np.int32)
+        depth *= 2
         if depth == _SORTED_DEPTH:
             return order
         in_order = ranks[order]
-        ranks[order] = np.cumsum(np.concatenate([[True], in_order[1:] != in_order[:-1]]), dtype=np.int32)
+        starts_a_rank = np.concatenate([[True], in_order[1:] != in_order[:-1]])
+        ranks[order] = np.cumsum(starts_a_rank, dtype=np.int32)
 
 
 def write_corpus(path: Path, model: Model, tokens: NDArray[np.int32]) -> None:
@@ -43,17 +46,22 @@ def write_corpus(path: Path, model: Model, tokens: NDArray[np.int32]) -> None:
 
 class Corpus:
     def __init__(self, path: Path, model: Model) -> None:
+        """Raises ForerunError if the file is damaged or was made for another tokenizer."""
         about, arrays = INDEX.read(path)
         if about.get("tokenizer") != model.tokenizer.digest:
             raise ForerunError(f"{path} was made for the tokenizer of {about.get('model')}: index again with --model")
         if set(arrays) != {"tokens", "suffixes"} or any(a.ndim != 1 or a.dtype != np.int32 for a in arrays.values()):
             raise INDEX.damaged(path)
-        self._tokens, self._suffixes = arrays["tokens"].data, arrays["suffixes"].data
+        # A memoryview is quicker than an array for reading a few items.
+        self._tokens = arrays["tokens"].data
+        self._suffixes = arrays["suffixes"].data
         self._vocab_size = model.vocab_size
 
     def followers(self, text: Sequence[int]) -> tuple[int, dict[int, float]]:
         """How often `text` occurs, and each next token's share, from an even sample if there are many."""
-        wanted, size, tokens = list(text), len(text), self._tokens
+        wanted = list(text)
+        size = len(text)
+        tokens = self._tokens
 
         def start_of(position: int) -> list[int]:
             return tokens[position : position + size].tolist()
@@ -66,6 +74,7 @@ class Corpus:
 
 
 def open_corpus(resources: Resources, index: str | None) -> Corpus:
+    """Without `index` it is the one given as the draft. Raises UnavailableError if there is none."""
     if not isinstance(index, str | Path | None):
         raise ForerunError(f"index must be a path, not {index!r:.60}")
     return Corpus(resources.take_index() if index is None else Path(index), resources.model)

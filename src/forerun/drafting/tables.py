@@ -11,21 +11,30 @@ from forerun.sampling.constraint import Mask
 from forerun.sampling.sampler import Sampler
 from forerun.tree import Branch
 
+_LEAST_UNLISTED = 1e-3  # no table is certain, so the tokens that it lacks always keep this much probability
+_MOST_NOISE_SCALE = 2  # past this temperature, the noise would drown what little a table knows
+_MEAN_GUMBEL_NOISE = 0.577  # Euler's constant
+
 
 class TableSource(Source):
-    """Looks up a rough law for the next token. When sampling, it is then ranked with the target's noise."""
+    """Looks up a rough distribution of the next token. A subclass writes only `look_up`.
+
+    The guesses are then masked by the request's grammar and, when sampling, ranked with the target's keyed noise.
+    """
 
     tables: PerOwner[Any] | None = None
     """What it keeps from one request to the next. The engine sets its budget, and trims it after each step."""
 
     @abstractmethod
-    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses: ...
+    def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
+        """All that it has after the branch, best first, with chances that sum to 1 at most."""
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers = []
         for request, branch in queries:
             tokens, chances, _ = self.look_up(request, branch)
-            if tokens and (constraint := request.sampler.constraint):
+            constraint = request.sampler.constraint
+            if tokens and constraint:
                 tokens, chances, _ = _within(constraint.allowed(branch), tokens, chances)
             if tokens and not request.sampler.greedy:
                 tokens, chances, _ = _with_noise(request.sampler, branch, tokens, chances)
@@ -41,23 +50,28 @@ class TableSource(Source):
 
 
 def ending(request: DraftRequest, branch: Branch, size: int) -> Branch:
+    """The last `size` tokens of the request and the branch, or all of them if there are fewer."""
     return (*request.tokens[-size:], *branch)[-size:]
 
 
 def ranked(weights: dict[int, float], total: float) -> Guesses:
+    """The tokens by weight, with their shares of `total`, which includes the weight of all other tokens."""
     tokens = sorted(weights, key=weights.__getitem__, reverse=True)
     return Guesses(tokens, [weights[token] / total for token in tokens])
 
 
 def _within(allowed: Mask, tokens: Sequence[int], chances: Sequence[float]) -> Guesses:
     weights = {token: chance for token, chance in zip(tokens, chances, strict=True) if allowed[token]}
-    return ranked(weights, max(1e-3, 1 - sum(chances)) + sum(weights.values()))
+    unlisted = max(_LEAST_UNLISTED, 1 - sum(chances))
+    return ranked(weights, unlisted + sum(weights.values()))
 
 
 def _with_noise(sampler: Sampler, branch: Branch, tokens: Sequence[int], chances: Sequence[float]) -> Guesses:
-    scale = min(sampler.options.temperature, 2)
+    scale = min(sampler.options.temperature, _MOST_NOISE_SCALE)
     noises = sampler.noise(tokens, branch)
-    weights = {t: chance * math.exp(scale * g) for t, chance, g in zip(tokens, chances, noises, strict=True)}
-    # The tokens that the table lacks count as one, with the mean of Gumbel noise.
-    unlisted = max(1e-3, 1 - sum(chances)) * math.exp(scale * 0.577)
+    weights = {
+        token: chance * math.exp(scale * noise) for token, chance, noise in zip(tokens, chances, noises, strict=True)
+    }
+    # The tokens that the table lacks count as one token, which has the mean noise.
+    unlisted = max(_LEAST_UNLISTED, 1 - sum(chances)) * math.exp(scale * _MEAN_GUMBEL_NOISE)
     return ranked(weights, sum(weights.values()) + unlisted)

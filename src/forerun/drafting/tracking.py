@@ -6,45 +6,62 @@ from typing import NamedTuple
 
 from forerun.tree import Branch
 
-LONGEST_ANCHOR = 6
-_SURE = 3  # a run this long is seldom chance
+_SURE_RUN = 3  # a match this long is seldom an accident
+_LONGEST_NGRAM = 6  # enough to tell apart most places that a shorter match would confuse
+_NGRAM_SIZES = (_LONGEST_NGRAM, _SURE_RUN, 2, 1)
 _BACKWARD_COST = 4  # edits skip ahead more often than they go back
 
 
 class Place(NamedTuple):
+    """Where an output stands in the prediction."""
+
     position: int = 0  # of the token that should come next
-    run: int = 0  # tokens that have matched just before it
+    run: int = 0  # the tokens that have matched just before it
     anchor: int = 0  # where the last sure run ended
-    ending: Branch = ()
+    ending: Branch = ()  # the output's last tokens
 
 
 class Tracker:
     def __init__(self, prediction: Sequence[int]) -> None:
         self.prediction = prediction
         self._positions: dict[Branch, list[int]] = {}  # of the tokens that follow each n-gram
-        for size in (1, 2, _SURE, LONGEST_ANCHOR):
+        for size in _NGRAM_SIZES:
             for end in range(size, len(prediction) + 1):
                 self._positions.setdefault(tuple(prediction[end - size : end]), []).append(end)
 
     def advance(self, place: Place, token: int) -> Place:
+        """The place after one more token of output. It jumps if some other place matches better than this run."""
         position, run, anchor, ending = place
-        ending = (*ending, token)[-LONGEST_ANCHOR:]
-        run = run + 1 if position < len(self.prediction) and self.prediction[position] == token else 0
+        ending = (*ending, token)[-_LONGEST_NGRAM:]
+        matches = position < len(self.prediction) and self.prediction[position] == token
+        run = run + 1 if matches else 0
         position += 1  # failing anything better, one token has replaced another
-        for size in (LONGEST_ANCHOR, _SURE, 2, 1):
-            if run < size <= len(ending) and (positions := self._positions.get(ending[-size:])):
-                at = bisect_left(positions, anchor)
-                nearby = positions[max(0, at - 1) : at + 1]
-                position, run = min(nearby, key=lambda p: max(p - anchor, _BACKWARD_COST * (anchor - p))), size
+        for size in _NGRAM_SIZES:
+            if run < size <= len(ending) and ending[-size:] in self._positions:
+                position = _nearest(self._positions[ending[-size:]], anchor)
+                run = size
                 break
-        return Place(position, run, position if run >= _SURE else anchor, ending)
+        if run >= _SURE_RUN:
+            anchor = position
+        return Place(position, run, anchor, ending)
 
     def count_matched(self, output: Sequence[int]) -> int:
-        """Tokens of the prediction that the output has too: from its start, or in runs of three or more."""
-        place, matched, counted = Place(), set[int](), 0
-        for said, token in enumerate(output, 1):
+        """How many tokens of the prediction the output has too: from its start, or in runs of three or more."""
+        place = Place()
+        matched = set[int]()  # positions in the prediction
+        counted = 0  # tokens of the output
+        for length, token in enumerate(output, 1):
             place = self.advance(place, token)
-            if place.run >= _SURE or place.run == place.position == said:
-                matched.update(range(place.position - min(place.run, said - counted), place.position))
-                counted = said
+            matches_from_start = place.run == place.position == length
+            if place.run >= _SURE_RUN or matches_from_start:
+                new = min(place.run, length - counted)
+                matched.update(range(place.position - new, place.position))
+                counted = length
         return len(matched)
+
+
+def _nearest(positions: list[int], anchor: int) -> int:
+    """`positions` is sorted."""
+    after = bisect_left(positions, anchor)
+    neighbours = positions[max(0, after - 1) : after + 1]
+    return min(neighbours, key=lambda position: max(position - anchor, _BACKWARD_COST * (anchor - position)))

@@ -4,13 +4,14 @@ from forerun.drafting.base import Source
 
 
 class Wrapper(Source):
-    """To a planner and a verifier it is the source inside it."""
+    """Takes on the attributes of the source inside it, so that planners and verifiers treat the two alike."""
 
     def __init__(self, source: Source) -> None:
-        self.name, self.cost_hint, self.prior_acceptance = source.name, source.cost_hint, source.prior_acceptance
-        self.option_value, self.allows_trial, self.goes_stepwise = (
-            source.option_value,
-            source.allows_trial,
-            source.goes_stepwise,
-        )
-        self.samples, self.reuses_draws = source.samples, source.reuses_draws
+        self.name = source.name
+        self.samples = source.samples
+        self.reuses_draws = source.reuses_draws
+        self.cost_hint = source.cost_hint
+        self.prior_acceptance = source.prior_acceptance
+        self.option_value = source.option_value
+        self.goes_stepwise = source.goes_stepwise
+        self.allows_trial = source.allows_trial

@@ -1,5 +1,6 @@
 """Chains that go by the drafter's confidence, as the self-drafting papers' do."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, Source, Step
@@ -7,8 +8,8 @@ from forerun.drafting.growth.chain import Chain
 from forerun.errors import ForerunError, check_integer, check_number
 from forerun.tree import DraftTree, Drawn
 
-_NUDGE = 0.001
-_CONFIDENCES = (0.5, 0.8, 0.95)
+_THRESHOLD_STEP = 0.001  # Draft & Verify moves its threshold by this much at each step
+_CONFIDENCE_BANDS = (0.5, 0.8, 0.95)  # SWIFT's
 
 
 class AdaptiveChain(Chain):
@@ -18,7 +19,8 @@ class AdaptiveChain(Chain):
 
     def __init__(self, sources: list[Source], length: int, confidence: float = 0.6, aim: float = 0.9) -> None:
         super().__init__(sources, length, confidence)
-        self._aim = self._accepted = check_number("aim", aim, 0, 1)
+        self._aim = check_number("aim", aim, 0, 1)
+        self._acceptance = self._aim  # a moving average
 
     def fixed_plan(self) -> None:
         """Its length depends on the guesses."""
@@ -26,14 +28,19 @@ class AdaptiveChain(Chain):
     def observe(self, step: Step) -> None:
         super().observe(step)
         for outcome in step.outcomes:
-            if drafted := len(outcome.tree) - 1:
-                self._accepted = (self._accepted + (len(outcome.tree.path(outcome.said)) - 1) / drafted) / 2
-                change = _NUDGE if self._accepted < self._aim else -_NUDGE * (drafted < self._length)
-                self._confidence = min(1, max(0, self._confidence + change))
+            drafted = len(outcome.tree) - 1
+            if not drafted:
+                continue
+            accepted = len(outcome.tree.path(outcome.said)) - 1
+            self._acceptance = (self._acceptance + accepted / drafted) / 2
+            if self._acceptance < self._aim:
+                self._confidence = min(1, self._confidence + _THRESHOLD_STEP)
+            elif drafted < self._length:  # a lower threshold could not lengthen a chain that is full
+                self._confidence = max(0, self._confidence - _THRESHOLD_STEP)
 
 
 class FannedChain(Chain):
-    """SWIFT's tree (Xia et al., 2024): a chain with rivals beside each token, the more the less sure it is.
+    """SWIFT's tree (Xia et al., 2024): a chain with siblings beside each token, and more of them where it is unsure.
 
     `widths` are for a likeliest token whose probability is up to 0.5, 0.8, 0.95 and 1.
     """
@@ -41,8 +48,8 @@ class FannedChain(Chain):
     def __init__(self, source: Source, length: int, widths: list[int], confidence: float = 0.8) -> None:
         super().__init__([source], length, confidence)
         self._widths = [check_integer("a width", width, 1, 64) for width in widths]
-        if len(widths) != 1 + len(_CONFIDENCES):
-            raise ForerunError(f"widths must be {1 + len(_CONFIDENCES)} numbers, not {len(widths)}")
+        if len(widths) != 1 + len(_CONFIDENCE_BANDS):
+            raise ForerunError(f"widths must be {1 + len(_CONFIDENCE_BANDS)} numbers, not {len(widths)}")
 
     @property
     def drawn(self) -> Drawn:
@@ -52,7 +59,8 @@ class FannedChain(Chain):
         """Its shape depends on the guesses."""
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
-        trees, (source,) = super().propose(requests), self._sources
+        trees = super().propose(requests)
+        (source,) = self._sources
         for request, tree in zip(requests, trees, strict=True):
             queries = [DraftQuery(request, branch) for branch in tree.branches[:-1]]
             for node, guesses in enumerate(source.guess(queries, max(self._widths))):
@@ -64,4 +72,4 @@ class FannedChain(Chain):
 
     def _width(self, query: DraftQuery, guesses: Guesses) -> int:
         highest = self._sources[0].confidence(query, guesses).highest
-        return self._widths[sum(highest > level for level in _CONFIDENCES)]
+        return self._widths[bisect_left(_CONFIDENCE_BANDS, highest)]

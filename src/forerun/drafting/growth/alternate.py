@@ -17,23 +17,28 @@ class Alternate(Drafter):
     """
 
     def __init__(self, composed: ComposedTarget, lengths: list[int]) -> None:
-        members, self._composed = composed.formula.members(), composed
+        self._composed = composed
+        members = composed.formula.members()
         if len(lengths) != len(members):
             raise ForerunError(f"lengths must be one for each of the target's {len(members)} models")
-        self.parts = chains = [Chain([MemberSource(composed, place)], length) for place, length in enumerate(lengths)]
-        self._chains = {members[at]: chains[at] for at in sorted(range(len(members)), key=lambda at: -lengths[at])}
+        chains = [Chain([MemberSource(composed, place)], length) for place, length in enumerate(lengths)]
+        self.parts = chains
+        longest_first = sorted(range(len(members)), key=lambda place: -lengths[place])
+        self._chains = {members[place]: chains[place] for place in longest_first}
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
         trees = dict(zip(requests, roots(requests), strict=True))
         proposers = {request: self._proposer(request) for request in requests}
         for chain in self._chains.values():
-            own = [request for request in requests if proposers[request] is chain]
-            trees.update(zip(own, chain.propose(own), strict=True))
+            assigned = [request for request in requests if proposers[request] is chain]
+            trees.update(zip(assigned, chain.propose(assigned), strict=True))
         for tree in trees.values():
             tree.open_ended = len(tree) > 1
         return list(trees.values())
 
     def _proposer(self, request: DraftRequest) -> Chain:
         assert request.cache
-        ready = (m for m in self._chains if self._composed.backend.has_read(request.cache, request.tokens, m))
-        return self._chains[next(ready, next(iter(self._chains)))]
+        for member, chain in self._chains.items():
+            if self._composed.backend.has_read(request.cache, request.tokens, member):
+                return chain
+        return next(iter(self._chains.values()))

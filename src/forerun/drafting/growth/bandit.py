@@ -92,7 +92,8 @@ class Exp3:
         arms = len(self._gains)
         if self._all.count < _FIRST_PULLS * arms:
             return [1 / arms] * arms
-        rate, highest = self._rate(), max(self._gains)
+        rate = self._rate()
+        highest = max(self._gains)
         weights = [math.exp(rate * (gain - highest)) for gain in self._gains]
         return [weight / sum(weights) for weight in weights]
 

@@ -24,7 +24,8 @@ class BestFirst(Drafter):
         layered: bool = False,
         min_gain: float = 0,
     ) -> None:
-        self.parts, self._source = (source,), source
+        self.parts = (source,)
+        self._source = source
         self._nodes = check_integer("nodes", nodes, 1, MOST_NODES)
         self._depth = check_integer("depth", depth, 1, MOST_NODES)
         self._width = check_integer("width", width, 1, MOST_NODES)
@@ -33,39 +34,54 @@ class BestFirst(Drafter):
         self._min_gain = check_number("min_gain", min_gain, 0, MOST_NODES)
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
-        searches = [self._search(request) for request in requests]
-        while work := [(search, node) for search in searches for node in search.frontier]:
-            queries = [DraftQuery(search.request, search.tree.branches[node]) for search, node in work]
-            for (search, node), guesses in zip(work, self._source.guess(queries, self._children), strict=True):
-                search.expanded.add(node)
-                for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
-                    search.tree.add(node, token, search.tree.acceptance[node] * min(1, chance), self._source.name)
-            for search in searches:
-                if search.frontier:
-                    self._advance(search)
+        searches = [
+            _Search(request, min(self._nodes, request.node_limit), min(self._depth, request.depth_limit))
+            for request in requests
+        ]
+        while growing := [search for search in searches if search.frontier]:
+            self._expand_frontiers(growing)
+            for search in growing:
+                self._choose_frontier(search)
         trees = roots(requests)
         for tree, search in zip(trees, searches, strict=True):
             tree.graft(search.tree, search.tree.likeliest(search.nodes), search.nodes)
         return trees
 
-    def _search(self, request: DraftRequest) -> "_Search":
-        return _Search(request, min(self._nodes, request.node_limit), min(self._depth, request.depth_limit))
+    def _expand_frontiers(self, searches: Sequence["_Search"]) -> None:
+        """One call to the source serves the whole batch."""
+        work = [(search, node) for search in searches for node in search.frontier]
+        queries = [DraftQuery(search.request, search.tree.branches[node]) for search, node in work]
+        for (search, node), guesses in zip(work, self._source.guess(queries, self._children), strict=True):
+            search.expanded.add(node)
+            for token, chance in zip(guesses.tokens, guesses.chances, strict=True):
+                search.tree.add(node, token, search.tree.acceptance[node] * min(1, chance), self._source.name)
 
-    def _advance(self, search: "_Search") -> None:
-        tree, kept = search.tree, search.tree.likeliest(search.nodes)
-        before, search.value = search.value, sum(tree.acceptance[node] for node in kept)
-        shallowest = len(tree.branches[search.frontier[0]]) + 1 if self._layered else 0
-        # The last node's children could not be kept.
-        candidates = (node for node in kept[: search.nodes - 1] if node not in search.expanded)
-        search.frontier = [n for n in candidates if shallowest <= len(tree.branches[n]) < search.depth][: self._width]
-        if self._min_gain and search.value - before <= self._min_gain:
+    def _choose_frontier(self, search: "_Search") -> None:
+        tree = search.tree
+        kept = tree.likeliest(search.nodes)
+        expected_tokens = sum(tree.acceptance[node] for node in kept)
+        gain = expected_tokens - search.expected_tokens
+        search.expected_tokens = expected_tokens
+        if self._min_gain and gain <= self._min_gain:
             search.frontier = []
+            return
+        least_depth = len(tree.branches[search.frontier[0]]) + 1 if self._layered else 0
+        candidates = [
+            node
+            for node in kept[: search.nodes - 1]  # the last node's children could not be kept
+            if node not in search.expanded and least_depth <= len(tree.branches[node]) < search.depth
+        ]
+        search.frontier = candidates[: self._width]
 
 
 class _Search:
+    """One request's tree of all the guesses so far, of which the `nodes` likeliest will be kept."""
+
     def __init__(self, request: DraftRequest, nodes: int, depth: int) -> None:
-        self.request, self.nodes, self.depth = request, nodes, depth
+        self.request = request
+        self.nodes = nodes
+        self.depth = depth
         self.tree = DraftTree(request.tokens[-1])
-        self.frontier = [0]
+        self.frontier = [0]  # the nodes to expand in the next round
         self.expanded: set[int] = set()
-        self.value = 0.0
+        self.expected_tokens = 0.0

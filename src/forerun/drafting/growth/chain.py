@@ -8,7 +8,7 @@ from forerun.errors import check_integer, check_number
 from forerun.sampling.distributions import entropy
 from forerun.tree import MOST_NODES, DraftTree, Drawn, Draws
 
-# For the entropy of a source that has no logits, and only lists its guesses.
+# A source without logits only lists its guesses, so its entropy is estimated from this many.
 _ENTROPY_TOKENS = 32
 
 
@@ -22,6 +22,7 @@ class Chain(Drafter):
     """
 
     learns = False
+    """Set by a subclass whose lengths depend on how earlier steps went."""
 
     def __init__(
         self, sources: list[Source], length: int, confidence: float = 0, entropy: float = math.inf, risk: float = 1
@@ -40,6 +41,7 @@ class Chain(Drafter):
         return "single" if any(source.samples for source in self._sources) else "ranked"
 
     def length_for(self, request: DraftRequest) -> int:
+        """The most tokens to draft for this request in this step."""
         return self._length
 
     def fixed_plan(self) -> FixedPlan | None:
@@ -48,21 +50,31 @@ class Chain(Drafter):
         return FixedPlan(self._sources[0], [(0,) * depth for depth in range(1, self._length + 1)])
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
-        trees, count = roots(requests), 1 if self._entropy == math.inf else _ENTROPY_TOKENS
+        trees = roots(requests)
         limits = [min(self.length_for(request), request.depth_limit, request.node_limit) for request in requests]
-        growing = list(range(len(requests)))
-        while waiting := [index for index in growing if len(trees[index]) <= limits[index]]:
-            growing = []
-            for source in self._sources:
-                queries = [DraftQuery(requests[index], trees[index].branches[-1]) for index in waiting]
-                answers = dict(zip(waiting, source.guess(queries, count), strict=True))
-                waiting = [index for index, guesses in answers.items() if not guesses.tokens]
-                for query, (index, guesses) in zip(queries, answers.items(), strict=True):
-                    if guesses.tokens:
-                        _add_first_guess(trees[index], guesses, source)
-                        if 1 - trees[index].acceptance[-1] <= self._risk and self._is_sure(source, query, guesses):
-                            growing.append(index)
+        growing = [index for index, limit in enumerate(limits) if limit > 0]
+        while growing:
+            going_on = self._add_a_token(requests, trees, growing)
+            growing = [index for index in going_on if len(trees[index]) <= limits[index]]
         return trees
+
+    def _add_a_token(self, requests: Sequence[DraftRequest], trees: list[DraftTree], waiting: list[int]) -> list[int]:
+        """Lengthens the chains at these indexes by one token, and returns the indexes of those that may go on."""
+        count = 1 if self._entropy == math.inf else _ENTROPY_TOKENS
+        going_on = []
+        for source in self._sources:
+            queries = [DraftQuery(requests[index], trees[index].branches[-1]) for index in waiting]
+            unanswered = []
+            for index, query, guesses in zip(waiting, queries, source.guess(queries, count), strict=True):
+                if not guesses.tokens:
+                    unanswered.append(index)
+                    continue
+                _add_first_guess(trees[index], guesses, source)
+                rejection_risk = 1 - trees[index].acceptance[-1]
+                if rejection_risk <= self._risk and self._is_sure(source, query, guesses):
+                    going_on.append(index)
+            waiting = unanswered
+        return going_on
 
     def _is_sure(self, source: Source, query: DraftQuery, guesses: Guesses) -> bool:
         if self._entropy == math.inf and (not self._confidence or query.request.sampler.greedy):

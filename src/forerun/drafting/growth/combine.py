@@ -18,8 +18,8 @@ class Merge(Drafter):
     def __init__(self, drafters: list[Drafter], prune: int = 0) -> None:
         self.parts = self._drafters = drafters
         self._prune = check_integer("prune", prune, 0, 1024)
-        self._judge = next((part for part in drafters[0].walk() if isinstance(part, Source)), None)
-        if prune and self._judge is None:
+        self._pruner = next((part for part in drafters[0].walk() if isinstance(part, Source)), None)
+        if prune and self._pruner is None:
             raise ForerunError("prune needs a first drafter with a source")
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
@@ -27,8 +27,8 @@ class Merge(Drafter):
         for place, drafter in enumerate(self._drafters):
             for request, union, tree in zip(requests, merged, drafter.propose(requests), strict=True):
                 nodes = list(range(1, len(tree)))
-                if place and self._prune and self._judge:
-                    (likely,) = self._judge.guess([DraftQuery(request, ())], self._prune)
+                if place > 0 and self._prune and self._pruner:
+                    (likely,) = self._pruner.guess([DraftQuery(request, ())], self._prune)
                     nodes = [node for node in nodes if tree.branches[node][0] in likely.tokens]
                 union.graft(tree, nodes, request.node_limit)
         return merged
@@ -42,7 +42,8 @@ class Route(Drafter):
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
         chosen = roots(requests)
-        for tree, *offers in zip(chosen, *(drafter.propose(requests) for drafter in self._drafters), strict=True):
+        proposals = [drafter.propose(requests) for drafter in self._drafters]
+        for tree, *offers in zip(chosen, *proposals, strict=True):
             best = max(offers, key=lambda offer: fmean(offer.acceptance[1:] or [0]))
             tree.graft(best, range(1, len(best)), len(best))
         return chosen

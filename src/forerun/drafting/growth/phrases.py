@@ -8,24 +8,31 @@ from forerun.tree import MOST_NODES, DraftTree, Drawn
 
 
 def add_phrases(request: DraftRequest, tree: DraftTree, start: int, source: Source, count: int, length: int) -> int:
-    """Follows each of the source's new guesses after `start` with its best ones. Returns how many it added."""
+    """Hangs up to `count` phrases from the node `start`, each with a new first token. Returns how many it began."""
     if len(tree.branches[start]) >= request.depth_limit:
         return 0
     (firsts,) = source.guess([DraftQuery(request, tree.branches[start])], count + len(tree.children(start)))
-    new = [pair for pair in zip(firsts.tokens, firsts.chances, strict=True) if tree.child(start, pair[0]) is None]
-    for token, chance in new[:count]:
-        node = start
-        for left in reversed(range(length)):
-            if len(tree) > request.node_limit:
-                break
-            node = tree.add(node, token, tree.acceptance[node] * chance, source.name)
-            if not left or len(tree.branches[node]) >= request.depth_limit:
-                break
-            (following,) = source.guess([DraftQuery(request, tree.branches[node])], 1)
-            if not following.tokens:
-                break
-            token, chance = following.tokens[0], following.chances[0]
-    return len(new[:count])
+    offers = zip(firsts.tokens, firsts.chances, strict=True)
+    new = [(token, chance) for token, chance in offers if tree.child(start, token) is None][:count]
+    for token, chance in new:
+        _add_phrase(request, tree, start, token, chance, source, length)
+    return len(new)
+
+
+def _add_phrase(
+    request: DraftRequest, tree: DraftTree, node: int, token: int, chance: float, source: Source, length: int
+) -> None:
+    """Adds `token` below `node`, and then the source's best guess after each token, up to `length` tokens in all."""
+    last_depth = min(len(tree.branches[node]) + length, request.depth_limit)
+    while len(tree) <= request.node_limit:
+        node = tree.add(node, token, tree.acceptance[node] * chance, source.name)
+        if len(tree.branches[node]) >= last_depth:
+            return
+        (following,) = source.guess([DraftQuery(request, tree.branches[node])], 1)
+        if not following.tokens:
+            return
+        token = following.tokens[0]
+        chance = following.chances[0]
 
 
 class Hierarchy(Drafter):
@@ -50,7 +57,9 @@ class Extend(Drafter):
     """A cheap source lengthens a draft at its deepest node: Cascade Drafting's horizontal cascade, and Ouroboros's."""
 
     def __init__(self, drafter: Drafter, source: Source, phrases: int = 1, length: int = 4) -> None:
-        self.parts, self._drafter, self._source = (drafter, source), drafter, source
+        self.parts = (drafter, source)
+        self._drafter = drafter
+        self._source = source
         self._phrases = check_integer("phrases", phrases, 1, 32)
         self._length = check_integer("length", length, 1, MOST_NODES)
 
@@ -62,5 +71,6 @@ class Extend(Drafter):
         trees = self._drafter.propose(requests)
         for request, tree in zip(requests, trees, strict=True):
             depths = list(map(len, tree.branches))
-            add_phrases(request, tree, depths.index(max(depths)), self._source, self._phrases, self._length)
+            deepest = depths.index(max(depths))
+            add_phrases(request, tree, deepest, self._source, self._phrases, self._length)
         return trees

@@ -1,4 +1,4 @@
-"""Sequoia's programme (Chen et al., 2024): the best fixed tree, if acceptance depends only on a child's rank."""
+"""Sequoia's dynamic program (Chen et al., 2024): the best fixed tree, if acceptance depends only on a child's rank."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,15 +11,17 @@ from forerun.tree import MOST_NODES
 
 # How often each rank is the accepted one, for SmolLM2-135M drafting for 1.7B.
 MODEL_RANKS = [0.68, 0.13, 0.05, 0.03]
+_ROUNDING = 1e-6  # chances that were written as decimals may sum to a little over 1
 
 
 class Sequoia(FixedTree):
     def __init__(self, source: Source, acceptance: list[float], nodes: int, depth: int = 8) -> None:
         chances = [check_number("an acceptance", chance, 0, 1) for chance in acceptance]
-        if sum(chances) > 1.000001 or len(chances) > 64:
+        if sum(chances) > 1 + _ROUNDING or len(chances) > 64:
             raise ForerunError("acceptance lists up to 64 chances, one for each rank, that sum to at most 1")
         check_integer("nodes", nodes, 1, MOST_NODES)
-        super().__init__(source, best_tree(chances, nodes, check_integer("depth", depth, 1, 32)))
+        depth = check_integer("depth", depth, 1, 32)
+        super().__init__(source, best_tree(chances, nodes, depth))
 
 
 def best_tree(acceptance: Sequence[float], nodes: int, depth: int) -> list[list[int]]:
@@ -29,13 +31,14 @@ def best_tree(acceptance: Sequence[float], nodes: int, depth: int) -> list[list[
     value = np.full((depth + 1, len(acceptance) + 1, nodes + 2), -np.inf)
     value[:, 0, 1] = 1
     last_child = np.zeros(value.shape, int)  # how many of those nodes are under its last child
-    rest = sizes[:, None] - sizes
+    rest = sizes[:, None] - sizes  # [m, nodes under the last child]: the nodes left for the root and the others
     for d in range(1, depth + 1):
         subtree = value[d - 1].max(axis=0)
         possible = (rest >= 1) & np.isfinite(subtree)
         for b, chance in enumerate(acceptance, 1):
             splits = np.where(possible, value[d, b - 1][rest] + chance * np.maximum(subtree, 0), -np.inf)
-            value[d, b], last_child[d, b] = splits.max(axis=1), splits.argmax(axis=1)
+            value[d, b] = splits.max(axis=1)
+            last_child[d, b] = splits.argmax(axis=1)
 
     def paths(d: int, size: int) -> Iterator[list[int]]:
         for b in range(int(value[d, :, size].argmax()), 0, -1):
@@ -44,4 +47,5 @@ def best_tree(acceptance: Sequence[float], nodes: int, depth: int) -> list[list[
             yield from ([b - 1, *path] for path in paths(d - 1, under))
             size -= under
 
-    return list(paths(depth, int(np.flatnonzero(np.isfinite(value[depth].max(axis=0)))[-1])))
+    possible_sizes = np.flatnonzero(np.isfinite(value[depth].max(axis=0)))
+    return list(paths(depth, int(possible_sizes[-1])))

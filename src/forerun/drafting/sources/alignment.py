@@ -7,6 +7,9 @@ from forerun.drafting.tables import ranked
 from forerun.errors import check_integer
 from forerun.tree import Branch, Floats
 
+# Where the copy is wrong, what the target expected in the prompt is taken to be right half of the time.
+_EXPECTED_SHARE = 0.5
+
 
 class Alignment(Lookup):
     name = "alignment"
@@ -15,6 +18,7 @@ class Alignment(Lookup):
     def __init__(self, shortest: int = 1, longest: int = 6, rivals: int = 2) -> None:
         super().__init__(shortest, longest)
         self._rivals = check_integer("rivals", rivals, 1, 16)
+        # For each position of the prompt, these are the target's likeliest tokens and their probabilities.
         self._expected: dict[DraftRequest, dict[int, tuple[list[int], list[float]]]] = {}
 
     def observe_prompt(self, request: DraftRequest, position: int, logits: Floats) -> None:
@@ -28,8 +32,9 @@ class Alignment(Lookup):
             return Guesses()
         copied = request.tokens[position]
         weights = {copied: chance}
-        for token, probability in zip(*self._expected.get(request, {}).get(position, ((), ())), strict=True):
-            weights[token] = weights.get(token, 0) + (1 - chance) * probability / 2
+        tokens, probs = self._expected.get(request, {}).get(position, ([], []))
+        for token, probability in zip(tokens, probs, strict=True):
+            weights[token] = weights.get(token, 0) + (1 - chance) * probability * _EXPECTED_SHARE
             if token == copied:  # only tokens that the target ranked above it join
                 break
         return ranked(weights, 1)

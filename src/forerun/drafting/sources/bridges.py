@@ -21,15 +21,16 @@ from forerun.tree import Branch, Floats
 
 # With fewer of the target's frequent tokens in common, text is the better bridge.
 _ENOUGH_SHARED = 0.5
-_PHRASE_TOKENS = 4
-_LOOKBEHIND = 4
+_PHRASE_TOKENS = 4  # the draft model writes this many at a time, since each phrase costs a round of tokenizing
+_LOOKBEHIND = 4  # new text is tokenized after this many of the last tokens, since it may join them
 
 
 def bridged(source: DraftModel, resources: Resources) -> Source:
-    target, draft = resources.model, source.model
-    if draft.traits.has_encoder or (
-        source.bridge == "auto" and not target.traits.placeholders and draft.shares_ids_with(target)
-    ):
+    """The source itself if it can read the target's tokens, or else a wrapper that translates for it."""
+    target = resources.model
+    draft = source.model
+    needs_no_bridge = source.bridge == "auto" and not target.traits.placeholders and draft.shares_ids_with(target)
+    if draft.traits.has_encoder or needs_no_bridge:
         return source
     dictionary = Dictionary(target, draft)
     # Text needs a prefix cache, which only a back end of trees has.
@@ -50,7 +51,8 @@ class SharedTokens(Wrapper):
 
     def __init__(self, source: DraftModel, dictionary: Dictionary) -> None:
         super().__init__(source)
-        self._source, self._dictionary = source, dictionary
+        self._source = source
+        self._dictionary = dictionary
         self._translations: dict[DraftRequest, _Translation] = {}
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
@@ -74,7 +76,7 @@ class SharedTokens(Wrapper):
             self._source.finish(translation.request)
 
     def _logits_at(self, query: DraftQuery) -> Floats:
-        """By the target's token ids."""
+        """The draft model's logits by the target's token ids, with minus infinity for tokens that it lacks."""
         logits = np.full(query.request.sampler.vocab_size, -np.inf, np.float32)
         translated = self._translate(query)
         if self._source.is_prepared(translated):
@@ -82,27 +84,33 @@ class SharedTokens(Wrapper):
         return logits
 
     def _translate(self, query: DraftQuery) -> DraftQuery:
-        (request, branch), spell = query, self._dictionary.spell
-        if (translation := self._translations.get(request)) is None:
-            own = copy.copy(request)
-            start, first = self._dictionary.start, spell(request.tokens[0])
-            own.tokens, own.attachment = (
-                [] if first and first == tuple(start) else list(start),
-                None,
-            )
-            translation = self._translations[request] = _Translation(own)
-        translation.request.tokens += [
-            piece for token in request.tokens[translation.length :] for piece in spell(token)
-        ]
-        translation.request.tokens += [0] * (not translation.request.tokens)  # there were only images
+        """The same query in the draft model's tokens. It brings the request's translation up to date."""
+        request, branch = query
+        translation = self._translations.get(request) or self._start_translation(request)
+        tokens = translation.request.tokens
+        tokens += self._spell(request.tokens[translation.length :])
+        if not tokens:  # there were only images
+            tokens.append(0)
         translation.length = len(request.tokens)
-        return DraftQuery(translation.request, tuple(piece for token in branch for piece in spell(token)))
+        return DraftQuery(translation.request, tuple(self._spell(branch)))
+
+    def _start_translation(self, request: DraftRequest) -> _Translation:
+        start = list(self._dictionary.start)
+        begins_with_start = self._spell(request.tokens[:1]) == start
+        translated = copy.copy(request)
+        translated.tokens = [] if begins_with_start else start
+        translated.attachment = None
+        self._translations[request] = _Translation(translated)
+        return self._translations[request]
+
+    def _spell(self, tokens: Sequence[int]) -> list[int]:
+        return [piece for token in tokens for piece in self._dictionary.spell(token)]
 
 
 @dataclass
 class _Phrases:
     length: int  # of the text that the branches hang from
-    read: int = 0  # its length when the draft model last read it
+    prefilled: int = 0  # the text's length when the draft model last ran on it
     guesses: dict[Branch, Guesses] = field(default_factory=dict)
 
 
@@ -112,7 +120,9 @@ class SharedText(Wrapper):
     def __init__(self, source: DraftModel, target: Model, draft: Model) -> None:
         super().__init__(source)
         self.samples = False
-        self._backend, self._target, self._draft = source.backend, target.tokenizer, draft.tokenizer
+        self._backend = source.backend
+        self._target = target.tokenizer
+        self._draft = draft.tokenizer
         self._phrases: dict[DraftRequest, _Phrases] = {}
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
@@ -120,24 +130,26 @@ class SharedText(Wrapper):
         for request, branch in queries:
             phrases = self._phrases.setdefault(request, _Phrases(len(request.tokens)))
             if phrases.length != len(request.tokens):
-                phrases.length, phrases.guesses = len(request.tokens), {}
+                phrases.length = len(request.tokens)
+                phrases.guesses = {}
             if branch not in phrases.guesses:
                 tokens, chance = self._phrase(request, branch)
                 for place, token in enumerate(tokens):
                     phrases.guesses[*branch, *tokens[:place]] = Guesses([token], [chance])
-                phrases.read = len(request.tokens)
+                phrases.prefilled = len(request.tokens)
             answers.append(phrases.guesses.setdefault(branch, Guesses()))
         return answers
 
     def backlog(self, request: DraftRequest) -> int | None:
         phrases = self._phrases.get(request)
-        return max(0, len(request.tokens) - 1 - (phrases.read if phrases else 0))
+        prefilled = phrases.prefilled if phrases else 0
+        return max(0, len(request.tokens) - 1 - prefilled)
 
     def finish(self, request: DraftRequest) -> None:
         self._phrases.pop(request, None)
 
     def _phrase(self, request: DraftRequest, branch: Branch) -> tuple[list[int], float]:
-        """With the mean chance of its tokens."""
+        """A few of the target's tokens that may follow the branch, and their mean chance."""
         try:
             prompt = self._draft.encode(self._target.decode([*request.tokens, *branch], keep_special=True))
         except ForerunError:  # there is no text yet
@@ -150,26 +162,31 @@ class SharedText(Wrapper):
         tokens = joined[len(before) :] if joined[: len(before)] == before else alone
         # The last token may have been cut short.
         tokens = tokens[:-1] or tokens
-        return tokens if max(tokens, default=0) < request.sampler.vocab_size else [], chance
+        if max(tokens, default=0) >= request.sampler.vocab_size:
+            return [], chance
+        return tokens, chance
 
     def _write(self, prompt: list[int], owner: str) -> tuple[list[int], float]:
-        """The prefix cache keeps what it has read from one phrase to the next."""
-        backend, text, chance = self._backend, list(prompt), 1.0
+        """Decodes greedily with the draft model. Its prefix cache keeps the prompt from one phrase to the next."""
+        backend = self._backend
+        text = list(prompt)
+        chance = 1.0
         if len(prompt) + _PHRASE_TOKENS > backend.context or max(prompt) >= backend.vocab_size:
             return [], 0
         cache = backend.open(prompt[:-1], owner)
         try:
             while len(text) < len(prompt) + _PHRASE_TOKENS:
-                unread = text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]
-                if not backend.has_room(cache, len(unread)):
+                uncached = text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]
+                if not backend.has_room(cache, len(uncached)):
                     break
-                (logits,) = backend.forward([Rows(cache, unread, range(-1, len(unread) - 1), 1)])
-                backend.commit(cache, unread)
+                (logits,) = backend.forward([Rows(cache, uncached, range(-1, len(uncached) - 1), 1)])
+                backend.commit(cache, uncached)
                 if len(cache.tokens) == len(text):
                     tokens, chances = _core.likeliest(logits[0], 1)
                     if not tokens:
                         break
-                    text, chance = text + tokens, chance * chances[0]
+                    text += tokens
+                    chance *= chances[0]
         finally:
             backend.close(cache)
         return text[len(prompt) :], chance ** (1 / _PHRASE_TOKENS)

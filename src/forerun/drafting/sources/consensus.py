@@ -25,13 +25,16 @@ class Consensus(TableSource):
     def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
         if request not in self._indexes:
             self._indexes[request] = [_core.SuffixIndex(_CAPACITY) for _ in request.siblings]
-        text, start = ending(request, branch, _core.LONGEST_MATCH), max(0, request.prompt_length - _LEAD_IN)
+        text = ending(request, branch, _core.LONGEST_MATCH)
+        start = max(0, request.prompt_length - _LEAD_IN)
         weights: dict[int, float] = {}
         for sibling, index in zip(request.siblings, self._indexes[request], strict=True):
-            if (indexed := start + index.appended()) < len(sibling):
+            indexed = start + index.appended()
+            if indexed < len(sibling):
                 index.append(sibling[indexed:])
             for token, length, count in index.followers(text):
                 weights[token] = weights.get(token, 0) + match_weight(length, count)
+        # The siblings' votes are not independent, so the weight of "none of these" grows with their number.
         return ranked(weights, len(request.siblings) ** 0.5 + sum(weights.values()))
 
     def finish(self, request: DraftRequest) -> None:

@@ -7,6 +7,10 @@ from forerun.drafting.tables import TableSource, ending, ranked
 from forerun.errors import check_integer
 from forerun.tree import Branch
 
+# The odds that the corpus lacks the next token, after a match of one token that occurs once.
+# They fall with the length of the match and with its count.
+_MISS_ODDS = 4
+
 
 class Datastore(TableSource):
     name = "datastore"
@@ -16,13 +20,16 @@ class Datastore(TableSource):
         self._corpus = open_corpus(resources, index)
 
     def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
-        text, best = ending(request, branch, LONGEST_MATCH), Guesses()
-        shortest, longest = self._shortest, len(text)
-        while shortest <= longest:  # if a suffix occurs, so does every shorter one
+        text = ending(request, branch, LONGEST_MATCH)
+        best = Guesses()
+        shortest = self._shortest
+        longest = len(text)
+        while shortest <= longest:  # bisection works, since if a suffix occurs then so does every shorter one
             size = (2 * shortest + longest) // 3  # most matches are short
             count, shares = self._corpus.followers(text[-size:])
             if shares:
-                best, shortest = ranked(shares, 1 + 4 / (size * count**0.5)), size + 1
+                best = ranked(shares, 1 + _MISS_ODDS / (size * count**0.5))
+                shortest = size + 1
             else:
                 longest = size - 1
         return best

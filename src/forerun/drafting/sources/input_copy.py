@@ -4,9 +4,9 @@ from forerun.drafting.base import DraftRequest, Guesses
 from forerun.drafting.tables import TableSource
 from forerun.tree import Branch
 
-_LONGEST_SUFFIX = 32
+_LONGEST_SUFFIX = 32  # a suffix that is still ambiguous at this length is given up
 _START = -1  # stands before both texts, so that the first draft is the whole input
-_CHANCE = 0.9
+_CHANCE = 0.9  # a rewrite keeps most of its input
 
 
 class InputCopy(TableSource):
@@ -20,20 +20,22 @@ class InputCopy(TableSource):
     def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
         text, places = self._inputs.get(request) or self._index(request)
         begin = max(request.prompt_length, len(request.tokens) - _LONGEST_SUFFIX)
-        said = [_START, *request.tokens[begin:], *branch][-_LONGEST_SUFFIX:]
-        ends = places.get(said[-1], [])
-        for back in range(1, len(said)):
+        answer = [_START, *request.tokens[begin:], *branch][-_LONGEST_SUFFIX:]
+        ends = places.get(answer[-1], [])
+        for back in range(1, len(answer)):
             if len(ends) <= 1:
                 break
-            ends = [end for end in ends if end >= back and text[end - back] == said[-1 - back]]
+            ends = [end for end in ends if end >= back and text[end - back] == answer[-1 - back]]
         return Guesses([text[ends[0] + 1]], [_CHANCE]) if len(ends) == 1 else Guesses()
 
     def finish(self, request: DraftRequest) -> None:
         self._inputs.pop(request, None)
 
     def _index(self, request: DraftRequest) -> tuple[list[int], dict[int, list[int]]]:
+        """The input, and the places in it of each token that something follows."""
         encoded = request.attachment.tokens if request.attachment else ()
-        text, places = [_START, *(encoded or request.tokens[: request.prompt_length])], dict[int, list[int]]()
+        text = [_START, *(encoded or request.tokens[: request.prompt_length])]
+        places: dict[int, list[int]] = {}
         for place, token in enumerate(text[:-1]):
             places.setdefault(token, []).append(place)
         return self._inputs.setdefault(request, (text, places))

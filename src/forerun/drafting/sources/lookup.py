@@ -7,6 +7,8 @@ from forerun.drafting.tables import TableSource, ending
 from forerun.errors import check_integer
 from forerun.tree import Branch
 
+_EVEN_ODDS_LENGTH = 1.5  # a match of this length is taken to go on half of the time
+
 
 @dataclass
 class _Index:
@@ -18,7 +20,8 @@ class Lookup(TableSource):
     name = "lookup"
 
     def __init__(self, shortest: int = 2, longest: int = 4) -> None:
-        check_integer("longest", longest, check_integer("shortest", shortest, 1, 16), 16)
+        shortest = check_integer("shortest", shortest, 1, 16)
+        longest = check_integer("longest", longest, shortest, 16)
         self._sizes = range(longest, shortest - 1, -1)
         self._indexes: dict[DraftRequest, _Index] = {}
 
@@ -28,7 +31,8 @@ class Lookup(TableSource):
 
     def find(self, request: DraftRequest, branch: Branch) -> tuple[int, float]:
         """The position of the token to copy, or 0, and the chance that the match goes on."""
-        tokens, index = request.tokens, self._indexes.setdefault(request, _Index())
+        tokens = request.tokens
+        index = self._indexes.setdefault(request, _Index())
         for end in range(index.length, len(tokens)):
             for size in self._sizes:
                 if size <= end:
@@ -36,8 +40,9 @@ class Lookup(TableSource):
         index.length = len(tokens)
         text = ending(request, branch, self._sizes[0])
         for size in self._sizes:
-            if size <= len(text) and (position := index.positions.get(text[-size:])):
-                return position, size / (size + 1.5)
+            position = index.positions.get(text[-size:])
+            if position and size <= len(text):
+                return position, size / (size + _EVEN_ODDS_LENGTH)
         return 0, 0.0
 
     def finish(self, request: DraftRequest) -> None:

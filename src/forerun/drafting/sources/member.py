@@ -1,4 +1,4 @@
-"""A member of a composed target as its drafter. What it computes for a guess also serves the verdict."""
+"""A member of a composed target as its drafter. What it computes for a guess also serves to verify it."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,9 @@ class MemberSource(Source):
     def __init__(self, composed: ComposedTarget, place: int, sample: bool = False) -> None:
         members = composed.formula.members()
         self._member = members[check_integer("place", place, 0, len(members) - 1)]
-        self._composed, self.name, self.samples = composed, f"member-{place}", sample
+        self._composed = composed
+        self.name = f"member-{place}"
+        self.samples = sample
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         pairs = zip(queries, self._logits(queries), strict=True)
@@ -30,7 +32,7 @@ class MemberSource(Source):
         for request, branch in queries:
             branches.setdefault(request, []).append(branch)
         member_queries = [
-            Query(request.cache, request.tokens, own) for request, own in branches.items() if request.cache
+            Query(request.cache, request.tokens, wanted) for request, wanted in branches.items() if request.cache
         ]
         answers = dict(zip(branches, self._composed.backend.ask(member_queries, [self._member]), strict=True))
         return [answers[query.request][self._member][query.branch] for query in queries]

@@ -10,8 +10,10 @@ from forerun.errors import check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch
 
-# What Python takes for an entry, at most, and for each weight in it.
-_KEY_BYTES, _WEIGHT_BYTES = 400, 120
+# Python takes at most this much for an entry, and for each weight in it.
+_KEY_BYTES = 400
+_WEIGHT_BYTES = 120
+_MOST_WEIGHT = 1e9  # more means a damaged file
 
 
 class Entry(NamedTuple):
@@ -52,15 +54,20 @@ class NgramTable:
         }
 
     def load(self, arrays: Arrays) -> None:
-        keys, pairs = (
-            arrays["keys"].tolist(),
-            list(zip(arrays["tokens"].tolist(), arrays["weights"].tolist(), strict=True)),
-        )
-        key_start = start = 0
-        for key_size, size, seen in arrays["sizes"].tolist():
-            weights = {t: w for t, w in pairs[start : start + size] if 0 <= t < self._vocab_size and 0 < w < 1e9}
+        """Adds the entries that `as_arrays` gave, without any token or weight that is out of range."""
+        keys = arrays["keys"].tolist()
+        pairs = list(zip(arrays["tokens"].tolist(), arrays["weights"].tolist(), strict=True))
+        key_start = 0
+        pairs_start = 0
+        for key_size, pair_count, seen in arrays["sizes"].tolist():
+            weights = {
+                token: weight
+                for token, weight in pairs[pairs_start : pairs_start + pair_count]
+                if 0 <= token < self._vocab_size and 0 < weight < _MOST_WEIGHT
+            }
             self.put(tuple(keys[key_start : key_start + key_size]), max(1, seen), weights)
-            key_start, start = key_start + key_size, start + size
+            key_start += key_size
+            pairs_start += pair_count
 
 
 def ngram_tables(capacity: int, width: int, vocab_size: int) -> PerOwner[NgramTable]:

@@ -7,17 +7,34 @@ from forerun.drafting.tables import TableSource
 from forerun.drafting.tracking import Place, Tracker
 from forerun.tree import Branch
 
+# The odds that the prediction goes on being right are `_FIRST_ODDS + _RUN_ODDS * run**_RUN_POWER`.
+# That is a chance of about one in eight just after a miss, and of three in four after four matches.
+_FIRST_ODDS = 0.15
+_RUN_ODDS = 0.5
+_RUN_POWER = 1.3
+_LONGEST_RUN = 32  # an edit can come at any point, so a longer run is no surer
+_HEAD_START = 3  # a prediction that has been right from the start counts as having matched this many more
+
 
 @dataclass
 class _Progress:
     tracker: Tracker
-    length: int
+    length: int  # of the text that the branches hang from
     places: dict[Branch, Place] = field(default_factory=lambda: {(): Place()})
 
     def place(self, branch: Branch) -> Place:
         if branch not in self.places:
             self.places[branch] = self.tracker.advance(self.place(branch[:-1]), branch[-1])
         return self.places[branch]
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Moves the root past the tokens that the request has gained, and forgets the old branches."""
+        if self.length < len(tokens):
+            root = self.places[()]
+            for token in tokens[self.length :]:
+                root = self.tracker.advance(root, token)
+            self.places = {(): root}
+            self.length = len(tokens)
 
 
 class Prediction(TableSource):
@@ -33,19 +50,18 @@ class Prediction(TableSource):
     def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
         if request.prediction is None:
             return Guesses()
-        if (progress := self._progress.get(request)) is None:
+        progress = self._progress.get(request)
+        if progress is None:
             progress = self._progress[request] = _Progress(request.prediction, request.prompt_length)
-        if progress.length < len(request.tokens):
-            root = progress.place(())
-            for token in request.tokens[progress.length :]:
-                root = progress.tracker.advance(root, token)
-            progress.length, progress.places = len(request.tokens), {(): root}
+        progress.catch_up(request.tokens)
         position, run, _, _ = progress.place(branch)
-        if position >= len(expected := request.prediction.prediction):
+        expected = request.prediction.prediction
+        if position >= len(expected):
             return Guesses()
-        if run == len(request.tokens) + len(branch) - request.prompt_length:
-            run += 3  # it has been right from the start
-        odds = 0.15 + 0.5 * min(run, 32) ** 1.3
+        generated = len(request.tokens) + len(branch) - request.prompt_length
+        if run == generated:
+            run += _HEAD_START
+        odds = _FIRST_ODDS + _RUN_ODDS * min(run, _LONGEST_RUN) ** _RUN_POWER
         return Guesses([expected[position]], [odds / (1 + odds)])
 
     def finish(self, request: DraftRequest) -> None:

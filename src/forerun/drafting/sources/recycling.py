@@ -13,9 +13,9 @@ from forerun.errors import check_integer
 from forerun.stored import Arrays
 from forerun.tree import Branch
 
-# A law from another context holds about this much of the next token's probability.
+# A distribution from another context holds about this much of the next token's probability.
 _TRUST = 0.5
-# What Python takes for a row, beyond its own bytes.
+# Python takes this much for a row, beyond the row's own bytes.
 _ROW_OVERHEAD = 160
 
 
@@ -55,7 +55,8 @@ class Recycling(TableSource):
         all_chances = np.zeros(all_tokens.shape, np.float32)
         for token, row in self.tables[""].items():
             fields = self._row.unpack(row)
-            all_tokens[token], all_chances[token] = fields[: self._width], fields[self._width :]
+            all_tokens[token] = fields[: self._width]
+            all_chances[token] = fields[self._width :]
         return {"tokens": all_tokens, "chances": all_chances}
 
     def restore(self, arrays: Arrays) -> None:

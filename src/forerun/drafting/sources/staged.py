@@ -13,7 +13,8 @@ class Staged(Wrapper):
     def __init__(self, source: Source, helper: Source, length: int = 4) -> None:
         super().__init__(source)
         self.parts = (source, helper)
-        self._source, self._helper = source, helper
+        self._source = source
+        self._helper = helper
         self._length = check_integer("length", length, 1, 32)
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
@@ -24,6 +25,7 @@ class Staged(Wrapper):
         return self._source.confidence(query, guesses)
 
     def prepare(self, queries: Sequence[DraftQuery]) -> None:
+        """Runs the source at these branches, and in the same pass along the helper's chain after each."""
         tips = [query for query in queries if not self.is_prepared(query)]
         wanted = list(tips)
         for _ in range(self._length):

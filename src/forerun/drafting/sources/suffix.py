@@ -14,15 +14,17 @@ from forerun.tree import Branch
 
 # The odds that a match goes on, by its length: about one in five for one token, and nine in ten for sixteen.
 _ODDS = [0.25 * length**1.3 for length in range(_core.LONGEST_MATCH + 1)]
-_HISTORY_WEIGHT = 0.5
-_SEPARATOR = -1
+_COUNT_POWER = 0.7  # repeats of a match are not independent evidence
+_HISTORY_WEIGHT = 0.5  # a match in an earlier request says less than one in this request
+_SEPARATOR = -1  # stands between requests in the history, so that no match spans two
 _SLOT_BYTES = 64  # of an index: a token, and a head and a link at each of five levels
-_LEAST_SLOTS = 256
+_LEAST_SLOTS = 256  # enough for a short request
 _GROWTH = 4  # so that tokens are indexed again seldom, and few hashes collide
 
 
 def match_weight(length: int, count: int) -> float:
-    return float(_ODDS[length] * count**0.7)
+    """The odds of a token that has followed a match of this length `count` times."""
+    return float(_ODDS[length] * count**_COUNT_POWER)
 
 
 class _GrowingIndex:
@@ -39,39 +41,38 @@ class _GrowingIndex:
             slots = min(self._capacity, max(_GROWTH * self.slots, 1 << needed.bit_length()))
             larger = _core.SuffixIndex(slots)
             larger.append(self.index.tokens())
-            self.index, self.slots = larger, slots
+            self.index = larger
+            self.slots = slots
         self.index.append(tokens)
 
 
 class Suffix(TableSource):
+    """`scope` chooses between the request's own text, the history of its owner's finished requests, and both."""
+
     tables: PerOwner[_GrowingIndex]
 
     def __init__(self, scope: str = "both", capacity: int = 2**17) -> None:
         self._scope = check_choice("scope", scope, ("request", "history", "both"))
         self.name = "history" if scope == "history" else "suffix"
         self._capacity = check_integer("capacity", capacity, 64, 2**24)
-        self._own: dict[DraftRequest, _GrowingIndex] = {}
+        self._indexes: dict[DraftRequest, _GrowingIndex] = {}
         self.tables = PerOwner(lambda: _GrowingIndex(capacity), lambda history: history.slots * _SLOT_BYTES)
 
     def look_up(self, request: DraftRequest, branch: Branch) -> Guesses:
         text = ending(request, branch, _core.LONGEST_MATCH)
         weights: dict[int, float] = {}
         if self._scope != "history":
-            encoded = request.attachment.tokens if request.attachment else ()
-            if (own := self._own.get(request)) is None:
-                own = self._own[request] = _GrowingIndex(min(self._capacity, len(encoded) + request.longest))
-                own.append(encoded)
-            if (indexed := own.index.appended() - len(encoded)) < len(request.tokens):
-                own.append(request.tokens[indexed:])
-            weights = {token: match_weight(length, count) for token, length, count in own.index.followers(text)}
-        if (history := self.tables.get(request.owner)) is not None:
+            followers = self._updated_index(request).index.followers(text)
+            weights = {token: match_weight(length, count) for token, length, count in followers}
+        history = self.tables.get(request.owner)
+        if history is not None:
             for token, length, count in history.index.followers(text):
                 if token < request.sampler.vocab_size:
                     weights[token] = weights.get(token, 0) + _HISTORY_WEIGHT * match_weight(length, count)
         return ranked(weights, 1 + sum(weights.values()))
 
     def finish(self, request: DraftRequest) -> None:
-        self._own.pop(request, None)
+        self._indexes.pop(request, None)
         if self._scope != "request":
             self.tables[request.owner].append([*request.tokens, _SEPARATOR])
 
@@ -82,3 +83,16 @@ class Suffix(TableSource):
     def restore(self, arrays: Arrays) -> None:
         if self._scope != "request":
             self.tables[""].append(arrays["tokens"].tolist())
+
+    def _updated_index(self, request: DraftRequest) -> _GrowingIndex:
+        """The index of the request's own text, which starts with its encoder's input if it has one."""
+        encoded = request.attachment.tokens if request.attachment else ()
+        growing = self._indexes.get(request)
+        if growing is None:
+            growing = _GrowingIndex(min(self._capacity, len(encoded) + request.longest))
+            growing.append(encoded)
+            self._indexes[request] = growing
+        indexed = growing.index.appended() - len(encoded)
+        if indexed < len(request.tokens):
+            growing.append(request.tokens[indexed:])
+        return growing

@@ -10,9 +10,9 @@ from forerun.errors import UnavailableError
 from forerun.stored import Arrays
 from forerun.tree import Branch
 
-_WIDTH = 12
-# The corpus counts as this many sightings. Weights stop growing at the cap, so the table keeps adapting.
-_CORPUS_WEIGHT, _CAP = 2, 16
+_WIDTH = 12  # next tokens kept for each pair, which bounds the size of an entry
+_CORPUS_WEIGHT = 2  # the corpus counts as this many sightings
+_CAP = 16  # an entry's total weight stops growing here, so that the table keeps adapting
 
 
 class Trigrams(TableSource):
@@ -23,7 +23,7 @@ class Trigrams(TableSource):
 
     def __init__(self, resources: Resources, index: str | None = None, capacity: int = 2**16) -> None:
         self.tables = ngram_tables(capacity, _WIDTH, resources.model.vocab_size)
-        self._read: dict[DraftRequest, int] = {}
+        self._counted: dict[DraftRequest, int] = {}
         try:
             self._corpus: Corpus | None = open_corpus(resources, index)
         except UnavailableError:
@@ -36,11 +36,11 @@ class Trigrams(TableSource):
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
-            if outcome.subject in self._read:
+            if outcome.subject in self._counted:
                 self._catch_up(outcome.subject)
 
     def finish(self, request: DraftRequest) -> None:
-        self._read.pop(request, None)
+        self._counted.pop(request, None)
 
     def learned(self) -> Arrays:
         return self.tables[""].as_arrays()
@@ -49,18 +49,22 @@ class Trigrams(TableSource):
         self.tables[""].load(arrays)
 
     def _entry(self, table: NgramTable, pair: Branch) -> Entry:
-        if (entry := table.get(pair)) is not None:
+        entry = table.get(pair)
+        if entry is not None:
             return entry
         shares = self._corpus.followers(pair)[1] if self._corpus else {}
         return Entry(0, {token: _CORPUS_WEIGHT * share for token, share in shares.items()})
 
     def _catch_up(self, request: DraftRequest) -> None:
-        tokens, table = request.tokens, self.tables[request.owner]
-        for position in range(self._read.get(request, 2), len(tokens)):
-            pair, token = (tokens[position - 2], tokens[position - 1]), tokens[position]
+        """Counts the trigrams that the request has gained."""
+        tokens = request.tokens
+        table = self.tables[request.owner]
+        for position in range(self._counted.get(request, 2), len(tokens)):
+            pair = (tokens[position - 2], tokens[position - 1])
+            token = tokens[position]
             seen, before = self._entry(table, pair)
             fading = min(1, _CAP / (1 + sum(before.values())))
             weights = {other: fading * weight for other, weight in before.items()}
             weights[token] = weights.get(token, 0) + 1
             table.put(pair, seen + 1, weights)
-        self._read[request] = max(2, len(tokens))
+        self._counted[request] = max(2, len(tokens))

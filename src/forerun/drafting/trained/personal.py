@@ -11,9 +11,11 @@ class Personal(Wrapper):
     """An owner without a source of its own gets the common one. Sources are swapped only while no request runs."""
 
     def __init__(self, source: Source, table: object) -> None:
-        """`table` is the source's own in the recipe, from which others like it are built."""
+        """`table` describes the source in the recipe, so that others like it can be built."""
         super().__init__(source)
-        self.common, self.by_owner, self.table = source, dict[str, Source](), table
+        self.common = source
+        self.by_owner: dict[str, Source] = {}
+        self.table = table
         self.needs_states = source.needs_states
 
     def start(self) -> None:
@@ -23,15 +25,15 @@ class Personal(Wrapper):
         self._of(request).observe_states(request, position, states)
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
-        answers = {source: iter(source.guess(own, count)) for source, own in self._divided(queries).items()}
+        answers = {source: iter(source.guess(group, count)) for source, group in self._divided(queries).items()}
         return [next(answers[self._of(query.request)]) for query in queries]
 
     def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
         return self._of(query.request).confidence(query, guesses)
 
     def prepare(self, queries: Sequence[DraftQuery]) -> None:
-        for source, own in self._divided(queries).items():
-            source.prepare(own)
+        for source, group in self._divided(queries).items():
+            source.prepare(group)
 
     def is_prepared(self, query: DraftQuery) -> bool:
         return self._of(query.request).is_prepared(query)

@@ -28,7 +28,9 @@ class RootChain(Chain):
         self._last_states[request] = states[self.needs_states[0]][-1]
 
     def features(self, request: DraftRequest) -> Floats | None:
-        if (state := self._last_states.get(request)) is None:
+        """What the head reads, or None until the target has given a state for this request."""
+        state = self._last_states.get(request)
+        if state is None:
             return None
         return np.concatenate([state, self._embeddings.rows(request.tokens[-1:])[0]])
 
