@@ -22,6 +22,7 @@ from forerun.verifying.base import Guarantee, Verifier
 LENT = ("resources", "embeddings", "tokenizer", "dimensions", "head", "composed")
 """Parameters that the engine fills in. Any other is a setting."""
 
+# How an error describes each kind of draft to a user whose verifier cannot take it.
 _BIASED_ON: dict[Drawn, str] = {
     "ranked": "guesses that are not sampled",
     "single": "a sampled chain",
@@ -44,6 +45,7 @@ class Built(NamedTuple):
 
 
 def build(recipe: Recipe, resources: Resources) -> Built:
+    """Loads the drafter's models through `resources`. Raises ForerunError if the recipe is wrong or would be biased."""
     try:
         builder = _Builder(resources)
         verifier = builder.part(recipe.verifier, Verifier)
@@ -57,11 +59,12 @@ def build(recipe: Recipe, resources: Resources) -> Built:
 
 
 def build_source(table: object, resources: Resources) -> Source:
-    (source,) = _Builder(resources).items("source", [table], Source)
+    (source,) = _Builder(resources).available_parts([table], Source)
     return source  # type: ignore[no-any-return]
 
 
 def _check_fit(built: Built) -> None:
+    """Raises ForerunError unless the verifier keeps its guarantee on this drafter's trees."""
     drafter, verifier, composed = built
     check_choice("guarantee", getattr(verifier, "guarantee", None), get_args(Guarantee))
     drawn = check_choice("kind of draft", drafter.drawn, _BIASED_ON)
@@ -94,11 +97,16 @@ class _Builder:
             table = {"part": table}
         if not isinstance(table, Mapping) or "part" not in table:
             raise ForerunError(f'a {kind.__name__.lower()} must be a table with a "part", not {table!r:.60}')
-        made = find_part(table["part"], kind)
+        part_class = find_part(table["part"], kind)
         name = str(getattr(table["part"], "__name__", table["part"]))
-        if inspect.isabstract(made):
-            raise ForerunError(f"{name} lacks the method {min(made.__abstractmethods__)}")
-        listed = inspect.signature(made, eval_str=True).parameters.values()
+        if inspect.isabstract(part_class):
+            raise ForerunError(f"{name} lacks the method {min(part_class.__abstractmethods__)}")
+        part = part_class(**self._arguments(part_class, name, table))
+        return bridged(part, self._resources) if isinstance(part, DraftModel) else part
+
+    def _arguments(self, part_class: type, name: str, table: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments. Raises ForerunError for a setting that is unknown, wrong or missing."""
+        listed = inspect.signature(part_class, eval_str=True).parameters.values()
         parameters = {each.name: each for each in listed if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
         for key in table:
             check_choice(f"setting of {name}:", key, ["part", "optional", "otherwise", *parameters.keys() - LENT])
@@ -110,8 +118,7 @@ class _Builder:
                 arguments[key] = self._setting(key, table[key], parameter.annotation)
             elif parameter.default is parameter.empty:
                 raise ForerunError(f"{name} needs the setting {key!r}")
-        part = made(**arguments)
-        return bridged(part, self._resources) if isinstance(part, DraftModel) else part
+        return arguments
 
     def _lend(self, key: str, name: str) -> object:
         if key == "composed" and self.composed is None:
@@ -128,40 +135,51 @@ class _Builder:
         return lenders[key]()
 
     def _setting(self, key: str, value: object, annotation: Any) -> Any:
+        """Checks a setting against its annotation, and builds any parts that it holds."""
         if annotation is bool and not isinstance(value, bool):
             raise ForerunError(f"{key} must be true or false, not {value!r:.60}")
         if get_origin(annotation) is not list:
-            is_part = isinstance(annotation, type) and issubclass(annotation, Part | Verifier | Term)
-            return self.items(key, [value], annotation)[0] if is_part else value
+            return self.available_parts([value], annotation)[0] if _is_part_class(annotation) else value
         if not isinstance(value, list | tuple) or not value:
             raise ForerunError(f"{key} must be a list with at least one item, not {value!r:.60}")
         (kind,) = get_args(annotation)
-        if isinstance(kind, type) and issubclass(kind, Part | Verifier | Term):
-            return self.items(key, value, kind)
+        if _is_part_class(kind):
+            return self.available_parts(value, kind)
         return [self._setting(key, item, kind) for item in value]
 
-    def items(self, key: str, tables: Sequence[object], kind: type) -> list[Any]:
-        """Parts, where an optional one that is unavailable gives way to its `otherwise`."""
-        items = []
+    def available_parts(self, tables: Sequence[object], kind: type) -> list[Any]:
+        """Builds each table, where an optional part that is unavailable gives way to those in its `otherwise`.
+
+        Raises UnavailableError if a part that is not optional is unavailable, or if no part is left.
+        """
+        parts = []
         for table in tables:
             try:
-                items.append(self.part(table, kind))
+                parts.append(self.part(table, kind))
             except UnavailableError as error:
                 if not isinstance(table, Mapping) or table.get("optional") is not True:
                     raise
                 missing = _without_traceback(error)
                 if error.worth_a_notice:
-                    log.info(
-                        "Drafting without %s: %s", table["part"], str(error)
-                    )  # a kept record would hold its frames
+                    # A log record that held the error itself would keep its frames, and so the models, in memory.
+                    log.info("Drafting without %s: %s", table["part"], str(error))
                 try:
-                    others = table.get("otherwise")
-                    items += self._setting("otherwise", others, GenericAlias(list, kind)) if others is not None else ()
-                except UnavailableError as other:
-                    missing = missing if missing.worth_a_notice else _without_traceback(other)
-        if not items:
+                    parts += self._fallbacks(table, kind)
+                except UnavailableError as fallback_error:
+                    if not missing.worth_a_notice:
+                        missing = _without_traceback(fallback_error)
+        if not parts:
             raise _without_traceback(missing)
-        return items
+        return parts
+
+    def _fallbacks(self, table: Mapping[str, Any], kind: type) -> list[Any]:
+        if table.get("otherwise") is None:
+            return []
+        return list(self._setting("otherwise", table["otherwise"], GenericAlias(list, kind)))
+
+
+def _is_part_class(annotation: object) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Part | Verifier | Term)
 
 
 def _without_traceback(error: UnavailableError) -> UnavailableError:

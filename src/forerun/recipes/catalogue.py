@@ -32,14 +32,18 @@ NAMED = {method.recipe.name: method.recipe for group in GROUPS.values() for meth
 def registered_methods() -> Iterator[Method]:
     """Other packages' recipes. They cannot take a name of ours, and a broken one hides no other."""
     for name, entry in entry_points("forerun.recipes").items():
+        if name in NAMED:
+            continue
         try:
-            if name not in NAMED and (method := Method(find_recipe(name), f"From {entry.module}", "", "")).guarantee:
+            method = Method(find_recipe(name), does=f"From {entry.module}", paper="", differs="")
+            if method.guarantee:  # asking for it raises if the verifier cannot be found
                 yield method
         except ForerunError as error:
             log.warning("The recipe %s is left out: %s", name, error)
 
 
 def find_recipe(speculate: Speculate) -> Recipe:
+    """Takes a recipe, a TOML file's path or a name. Raises ForerunError if there is no such recipe."""
     if isinstance(speculate, Recipe):
         return speculate
     if isinstance(speculate, os.PathLike) or str(speculate).lower().endswith(".toml"):
@@ -48,22 +52,21 @@ def find_recipe(speculate: Speculate) -> Recipe:
         return NAMED[speculate]
     entries = entry_points("forerun.recipes")
     entry = entries[check_choice("recipe", speculate, [*NAMED, *entries])]
-    if not isinstance(recipe := load(entry), Recipe):
+    recipe = load(entry)
+    if not isinstance(recipe, Recipe):
         raise ForerunError(f"{entry.value} is not a forerun.Recipe")
     return replace(recipe, name=entry.name)
 
 
 def plain_form(recipe: Recipe) -> Recipe:
     """Plain decoding of the same target."""
-    return (
-        NAMED["off"]
-        if recipe.target is None
-        else replace(NAMED["off"], name=f"{recipe.name}, off", target=recipe.target)
-    )
+    if recipe.target is None:
+        return NAMED["off"]
+    return replace(NAMED["off"], name=f"{recipe.name}, off", target=recipe.target)
 
 
 def find_recipes(names: Iterable[str]) -> list[Recipe]:
-    """Each once, in order."""
+    """The recipes in order, each once. Raises ForerunError if two different ones have the same name."""
     recipes: dict[str, Recipe] = {}
     for recipe in (find_recipe(name.strip()) for name in names):
         if recipes.setdefault(recipe.name, recipe) != recipe:

@@ -33,9 +33,11 @@ def read_recipe(path: Path) -> Recipe:
         raise ForerunError(f"{path} is nested too deeply to be a recipe") from None
     except ValueError as error:  # TOMLDecodeError, or a number with thousands of digits
         raise ForerunError(f"{path} is not valid TOML: {error}") from None
-    check_version(path, check_integer(f"the version in {path}", table.pop("version", 1), 1), FILE_VERSION)
+    version = check_integer(f"the version in {path}", table.pop("version", 1), 1)
+    check_version(path, version, FILE_VERSION)
     for key in table:
         check_choice(f"key in {path}:", key, ("version", "name", "drafter", "verifier", "target"))
     if "drafter" not in table:
         raise ForerunError(f"{path} needs a [drafter] table")
-    return Recipe(**{**table, "name": str(table.get("name", path.stem))})
+    table["name"] = str(table.get("name", path.stem))
+    return Recipe(**table)

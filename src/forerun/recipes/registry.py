@@ -132,18 +132,23 @@ TERMS: dict[str, type[Term]] = {
 
 
 def find_part(name: object, kind: type) -> Any:
-    """Other packages are imported only for a name that is not ours."""
+    """The subclass of `kind` that a name or a class stands for. Raises ForerunError if there is none.
+
+    Other packages are imported only for a name that is not ours.
+    """
     if isinstance(name, type):
         if not issubclass(name, kind):
             raise ForerunError(f"{name.__name__} is not a {kind.__name__} class")
         return name
-    fitting = {own: part for own, part in (PARTS | VERIFIERS | TERMS).items() if issubclass(part, kind)}
-    if isinstance(name, str) and name not in fitting and name in (entries := entry_points("forerun.parts")):
-        if not isinstance(part := load(entries[name]), type):
-            raise ForerunError(f"{entries[name].value} is not a class")
-        return find_part(part, kind)
-    choices = fitting if name in list(fitting) else [*fitting, *entry_points("forerun.parts")]
-    return fitting[check_choice(kind.__name__.lower(), name, choices)]
+    ours = {key: part for key, part in (PARTS | VERIFIERS | TERMS).items() if issubclass(part, kind)}
+    if isinstance(name, str) and name in ours:
+        return ours[name]
+    entries = entry_points("forerun.parts")
+    entry = entries[check_choice(kind.__name__.lower(), name, [*ours, *entries])]
+    part = load(entry)
+    if not isinstance(part, type):
+        raise ForerunError(f"{entry.value} is not a class")
+    return find_part(part, kind)
 
 
 @cache

@@ -27,7 +27,8 @@ class Grammar:
         self, model: Model, rules: str, thinking: Thinking | None, owner: str = "", compile_now: bool = True
     ) -> None:
         """Raises ForerunError if the grammar cannot be enforced. Without `compile_now`, `acquire` does."""
-        self.vocab_size, self.end_tokens = model.vocab_size, model.end_tokens
+        self.vocab_size = model.vocab_size
+        self.end_tokens = model.end_tokens
         self._pool = pool_of(model)
         self._compiled = self._pool.find(owner, whole_grammar(rules, thinking, model.tokenizer), self)
         if compile_now:
@@ -64,7 +65,8 @@ class Constraint:
 
     def __init__(self, grammar: Grammar, tokens: list[int]) -> None:
         """`tokens` holds the prompt now, and its owner appends the output to it."""
-        self._grammar, self._tokens = grammar, tokens
+        self._grammar = grammar
+        self._tokens = tokens
         self._prompt_length = len(tokens)
         self._sequence_id = next(_sequence_ids)
         self._masks: dict[Branch, Mask] = {}
@@ -73,14 +75,15 @@ class Constraint:
 
     @property
     def is_costly(self) -> bool:
-        """A draft needs a mask for each node, and at present those would hold up the step."""
+        """Whether masks are at present so slow that a draft, which needs one for each node, would hold up the step."""
         return self._grammar.has_costly_masks
 
     def allowed(self, branch: Branch) -> Mask:
         if self._masked_length != len(self._tokens):
             self._masks.clear()
             self._masked_length = len(self._tokens)
-        if (mask := self._masks.get(branch)) is None:
+        mask = self._masks.get(branch)
+        if mask is None:
             mask = self._masks[branch] = self._compute(branch)
         return mask
 

@@ -27,6 +27,7 @@ _ESCAPES = {
     r"\<": r"\x3c",
     r"\>": r"\x3e",
 }
+_LONGEST_CAUSE = 300  # characters; a cause may quote a whole schema
 # What llguidance says, and what it means for a user.
 _PLAIN_CAUSES = {
     "NoExtension": "no text can match it",
@@ -36,6 +37,7 @@ _PLAIN_CAUSES = {
 
 
 def answer_rules(options: Sampling, name: str = "answer") -> str | None:
+    """The rule for the request's regex or schema, or None if it has neither."""
     if options.regex is not None:
         from llguidance import regex_to_lark
 
@@ -62,7 +64,8 @@ def marker(text: str, tokenizer: Tokenizer) -> str:
 
 def text_until(name: str, ending: str, tokenizer: Tokenizer) -> str:
     """A rule for any text up to the first `ending`, with it."""
-    return f"{name}{'' if ending in tokenizer.added else '[lazy]'}: TEXT {marker(ending, tokenizer)}"
+    laziness = "" if ending in tokenizer.added else "[lazy]"  # TEXT cannot run past an added token anyway
+    return f"{name}{laziness}: TEXT {marker(ending, tokenizer)}"
 
 
 def whole_grammar(rules: str, thinking: Thinking | None, tokenizer: Tokenizer) -> str:
@@ -80,4 +83,4 @@ def explain_failure(error: str) -> str:
     cause = " ".join(lines).replace(" <non-verbose/>", "")
     cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # a place in our grammar, which the user has never seen
     cause = next((plain for sign, plain in _PLAIN_CAUSES.items() if sign in cause), cause)
-    return f"the schema or regular expression cannot be enforced: {cause[:300]}"
+    return f"the schema or regular expression cannot be enforced: {cause[:_LONGEST_CAUSE]}"

@@ -65,7 +65,8 @@ class GrammarPool:
     def __init__(self, model: Model) -> None:
         if not model.end_tokens:
             raise ForerunError(f"{model.name} has no end token, which a grammar needs: set eos_token_id in its config")
-        self._name, self._tokenizer = model.name, model.tokenizer
+        self._name = model.name
+        self._tokenizer = model.tokenizer
         self._settings = [max(model.vocab_size, model.tokenizer.size), sorted(model.end_tokens)]
         self._known = weakref.WeakValueDictionary[tuple[str, str], CompiledGrammar]()
         self._running = OrderedDict[CompiledGrammar, None]()  # the one used longest ago is first
@@ -174,6 +175,7 @@ class GrammarPool:
             grammar.failure = explain_failure(f"it is nested too deeply, or needs more than {memory} MiB: simplify it")
 
     def _make_room_for(self, grammar: CompiledGrammar) -> None:
+        """Lists the grammar as running, and ends surplus processes, first those that no request uses."""
         with self._lock:
             self._running.pop(grammar, None)
             spare = [other for other in self._running if not other.holders]
@@ -268,7 +270,8 @@ class _Turns:
 
     def _call_next(self) -> None:
         if self._queues:
-            next(iter(self._queues.values()))[0].set()
+            first_queue = next(iter(self._queues.values()))
+            first_queue[0].set()
 
 
 def _check(abandoned: threading.Event) -> None:

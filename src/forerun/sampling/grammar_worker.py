@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # A reply is one of these bytes, then a bit for each token (no bits means no token) or an error's text.
-OK, COSTLY, FAILED = b"+", b"~", b"-"
+OK = b"+"
+COSTLY = b"~"
+FAILED = b"-"
 # A request for a mask is this header, which names the sequence, then the ids of all its output tokens.
 SEQUENCE = struct.Struct("Q")
 TOKEN_TYPE = "I"
@@ -32,7 +34,7 @@ MEMORY_BYTES = 512 * 2**20  # for one grammar, beyond the vocabulary
 MASK_SECONDS = 0.5
 MEAN_MASK_SECONDS = 0.025
 _COSTLY_SECONDS = 0.003  # while recent masks take more than this on average, no drafts are worth theirs
-_RECENT_MASKS = 8
+_RECENT_MASKS = 8  # that average covers about this many
 _SECONDS_PER_TOKEN = 0.001  # added for each token that a matcher must consume first
 _MOST_MATCHERS = 48  # more than run at once; a sequence that has lost its matcher is parsed again
 
@@ -74,7 +76,10 @@ def main() -> None:
         engine.send_bytes(OK)
     _limit_resources()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not descriptors:  # the engine has gone
+            return
         if os.fork() == 0:
             try:
                 control.close()

@@ -61,12 +61,13 @@ class LogitRules:
         position = len(self._tokens) + len(branch)
         if self.forces_the_end and position == self._last_position:
             return min(self._rules.forced_eos_token_id)
-        if (generated := position - self._prompt_length) < len(self.opening):
+        generated = position - self._prompt_length
+        if generated < len(self.opening):
             return max(self.opening[generated], key=logits.__getitem__)
         return None
 
     def apply(self, logits: Floats, branch: Branch) -> None:
-        """In place. `token_bias` is left to the caller, who adds the request's own to it."""
+        """Changes the logits in place. `token_bias` is left to the caller, who adds the request's own to it."""
         rules = self._rules
         if len(self._tokens) + len(branch) == self._prompt_length + len(self.opening):
             logits[list(rules.begin_suppress_tokens)] = -np.inf

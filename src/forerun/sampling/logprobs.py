@@ -23,4 +23,5 @@ def describe(logits: Floats, token: int, top: int, tokenizer: Tokenizer) -> Logp
         text = tokenizer.token_bytes(token).decode(errors="replace")
         return Logprob(token, text, min(0.0, float(logits[token]) - total), alternatives)
 
-    return entry(token, tuple(map(entry, _core.top_k(logits, top))) if top else ())
+    likeliest = _core.top_k(logits, top) if top else []
+    return entry(token, tuple(map(entry, likeliest)))

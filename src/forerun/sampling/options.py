@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.errors import ForerunError, check_integer, check_number
 
+# The range of each option.
 _NUMBERS = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -26,8 +27,8 @@ _INTEGERS: dict[str, tuple[int, float]] = {
     "logprobs": (0, 100),
 }
 _OPTIONAL = ("max_tokens", "top_k", "seed", "logprobs")
-BANNING_BIAS = -100
-_RANDOM_SEED = -1
+BANNING_BIAS = -100  # as in OpenAI's API
+_RANDOM_SEED = -1  # as in llama.cpp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,16 @@ class Sampling:
     """The whole answer matches it."""
 
     def __post_init__(self) -> None:
+        """Raises ForerunError for a bad option, and replaces each of the others by its plain form."""
+        checked = self._checked_numbers()
+        checked["stop"] = self._checked_stop()
+        checked["stop_token_ids"] = self._checked_stop_tokens()
+        checked["logit_bias"] = self._checked_biases()
+        checked["json_schema"] = self._checked_grammar()
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def _checked_numbers(self) -> dict[str, object]:
         checked: dict[str, object] = {
             name: check_number(name, getattr(self, name), *span) for name, span in _NUMBERS.items()
         }
@@ -81,24 +92,25 @@ class Sampling:
             checked["seed"] = None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ForerunError(f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})")
+        return checked
 
+    def _checked_stop(self) -> tuple[str, ...]:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise ForerunError(f"stop must be a string or a list of strings, none empty, not {self.stop!r:.60}")
-        checked["stop"] = tuple(stop)
+        return tuple(stop)
+
+    def _checked_stop_tokens(self) -> tuple[int, ...]:
         stop_tokens = () if self.stop_token_ids is None else self.stop_token_ids
         if not isinstance(stop_tokens, list | tuple | set | frozenset):
             raise ForerunError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r:.60}")
-        checked["stop_token_ids"] = tuple(check_integer("a stop token", token, 0) for token in stop_tokens)
+        return tuple(check_integer("a stop token", token, 0) for token in stop_tokens)
+
+    def _checked_biases(self) -> dict[int, float]:
         biases = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(biases, Mapping):
             raise ForerunError(f"logit_bias must map token ids to numbers, not {self.logit_bias!r:.60}")
-        checked["logit_bias"] = {
-            check_integer("a token in logit_bias", token, 0): _checked_bias(bias) for token, bias in biases.items()
-        }
-        checked["json_schema"] = self._checked_grammar()
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        return {check_integer("a token in logit_bias", token, 0): _checked_bias(bias) for token, bias in biases.items()}
 
     def _checked_grammar(self) -> object:
         """Returns a copy of the schema."""
@@ -106,7 +118,8 @@ class Sampling:
             raise ForerunError(f"json_mode must be True or False, not {self.json_mode!r:.60}")
         if self.regex is not None and not (isinstance(self.regex, str) and self.regex):
             raise ForerunError(f"regex must be a string that is not empty, not {self.regex!r:.60}")
-        if self.json_mode + (self.json_schema is not None) + (self.regex is not None) > 1:
+        grammars_given = [self.json_mode, self.json_schema is not None, self.regex is not None]
+        if grammars_given.count(True) > 1:
             raise ForerunError("an answer follows one grammar: give only one of JSON mode, a schema and a regex")
         if not isinstance(self.json_schema, Mapping | None):
             raise ForerunError(f"json_schema must be a JSON object, as a dict, not {self.json_schema!r:.60}")

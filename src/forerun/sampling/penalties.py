@@ -51,6 +51,7 @@ class Penalties:
         self._tally = _Tally(len(tokens), np.empty(0, np.intp), np.empty(0, np.intp), {})
 
     def apply(self, logits: Floats, branch: Branch) -> None:
+        """Changes the logits in place."""
         options = self._options
         if self._tally.length < len(self._tokens):
             self._catch_up()

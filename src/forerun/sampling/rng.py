@@ -1,4 +1,4 @@
-"""Random choices that owe nothing to the target's keyed noise, and arithmetic on laws."""
+"""The random numbers of sampled drafts and their verifiers, which are independent of the target's keyed noise."""
 
 import random
 
@@ -8,17 +8,18 @@ from forerun.tree import Probs
 
 
 class Rng:
-    """Every choice is one of finitely many, so an audit can put in dice that try them all."""
+    """Every choice is one of finitely many, so an audit can put in a subclass that tries them all."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
 
     def flip(self, chance: float) -> bool:
-        """A chance above 1 is certain."""
+        """A Bernoulli draw: True with this probability. A chance above 1 is certain."""
         return bool(self._random.random() < chance)
 
     def pick(self, weights: Probs) -> int:
-        """An index in proportion to `weights`, which need not sum to 1."""
+        """A categorical draw: an index in proportion to `weights`, which need not sum to 1."""
         totals = np.cumsum(weights, dtype=np.float64)
-        point = min(self._random.random() * totals[-1], np.nextafter(totals[-1], 0))
+        below_total = np.nextafter(totals[-1], 0)  # rounding must not carry the point past the last index
+        point = min(self._random.random() * totals[-1], below_total)
         return int(np.searchsorted(totals, point, side="right"))

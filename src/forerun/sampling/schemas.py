@@ -41,16 +41,15 @@ class _Closer:
         self._anchors: dict[str, Schema] = {}
 
     def run(self) -> None:
-        for node in self._reach([self._root], _subschemas):
-            for keyword, prefix in (("$id", ""), ("id", ""), ("$anchor", "#")):
-                if isinstance(name := node.get(keyword), str):
-                    self._anchors[prefix + name] = node
+        """Closes the root's objects in place."""
+        self._find_anchors()
         nodes = self._reach([self._root], self._within)
         for node in nodes:
             if _is_intersection(node):
                 self._leave_open(self._parts([node]))
             # Closing the branches could hide that an answer fits two of them.
-            if not self._are_distinct(branches := _schemas_in(node.get("oneOf"))):
+            branches = _schemas_in(node.get("oneOf"))
+            if not self._are_distinct(branches):
                 self._left_open.update(map(id, self._reach(branches, self._within)))
         closable = [node for node in nodes if id(node) not in self._left_open]
         listings = [_listed_names(self._parts([node]) if _is_intersection(node) else [node]) for node in closable]
@@ -58,6 +57,13 @@ class _Closer:
             if names:
                 node["properties"] = dict.fromkeys(names, True) | node.get("properties", {})
                 node["additionalProperties"] = False
+
+    def _find_anchors(self) -> None:
+        for node in self._reach([self._root], _subschemas):
+            for keyword, prefix in (("$id", ""), ("id", ""), ("$anchor", "#")):
+                name = node.get(keyword)
+                if isinstance(name, str):
+                    self._anchors[prefix + name] = node
 
     def _leave_open(self, parts: list[Schema]) -> None:
         """All but the first, which is closed for them all, and whatever lies in a value that two of them describe."""
@@ -99,6 +105,7 @@ class _Closer:
         return [*_subschemas(node), *self._target(node)]
 
     def _reach(self, start: list[Schema], neighbours: Callable[[Schema], Iterable[Schema]]) -> list[Schema]:
+        """All schemas that can be reached from these, depth first. Raises ForerunError when the work is too much."""
         found: dict[int, Schema] = {}
         waiting = start[::-1]
         while waiting:
@@ -130,8 +137,10 @@ class _Closer:
 
 def _is_intersection(node: Schema) -> bool:
     """Whether several schemas describe its value at once. Each of them alone may list only some properties."""
-    sources = len(_schemas_in(node.get("allOf"))) + sum(keyword in node for keyword in ("$ref", "anyOf", "oneOf"))
-    return sources + any(keyword in node for keyword in _SHAPE_KEYWORDS) > 1
+    descriptions = len(_schemas_in(node.get("allOf"))) + len(node.keys() & {"$ref", "anyOf", "oneOf"})
+    if any(keyword in node for keyword in _SHAPE_KEYWORDS):
+        descriptions += 1
+    return descriptions > 1
 
 
 def _listed_names(parts: list[Schema]) -> list[str]:

@@ -2,7 +2,8 @@
 
 from forerun.recipes.named.method import MODEL, chain, method, part
 
-_TARGET, _SMALL = part("model"), part("model", name="draft")
+_TARGET = part("model")
+_SMALL = part("model", name="draft")
 _SMALL_DRAFTS = chain(part("member", place=1), 4)
 _PLAINLY = part("model", prompt="Use short sentences and simple words, as if for a child.\n\n")
 
@@ -28,7 +29,8 @@ METHODS = [
         _SMALL_DRAFTS,
         "Leans on the draft model, the more where the two keep disagreeing. It is only as safe as that model.",
         "Wang et al., 2025",
-        "Agreement is over the last 7 positions, not bins, and nothing decays, so the law depends on the text alone.",
+        "Agreement is over the last 7 positions, not bins, and nothing decays, so the distribution depends on "
+        "the text alone.",
         target=part("safety-mix", model=_TARGET, safe=_SMALL),
     ),
     method(

@@ -1,24 +1,31 @@
-"""The two that users start with."""
+"""The recipes `auto` and `off`.
+
+Besides its tables, `auto` takes a trained drafter if there is one, and the first there is of: a draft model, a 4-bit
+copy of the target, and views that need no copy.
+"""
 
 from forerun.recipes.named.method import SUFFIX, Table, method, part
 
-# For a model with no small sibling. A view that could not pay at any length of text is left out.
+# This is four times a draft model's default, so that rarer tokens can be guessed too.
+_VOCABULARY = 2**16
+
+# These views draft for a model with no small sibling. One that could not pay at any length is left out.
 _WITHOUT_A_COPY = [
-    part("view", window=512, vocabulary=2**16, most_cost=0.5, optional=True),
-    part("view", skip=0.45, vocabulary=2**16, most_cost=0.6, optional=True),
+    part("view", window=512, vocabulary=_VOCABULARY, most_cost=0.5, optional=True),
+    part("view", skip=0.45, vocabulary=_VOCABULARY, most_cost=0.6, optional=True),
 ]
 _VIEWS = [
     part(
         "view",
         coarse_weights=True,
         window=2048,
-        vocabulary=2**16,
+        vocabulary=_VOCABULARY,
         most_cost=0.45,
         optional=True,
         otherwise=_WITHOUT_A_COPY,
     )
 ]
-_MODEL = part("draft-model", vocabulary=2**16, optional=True, otherwise=_VIEWS)
+_MODEL = part("draft-model", vocabulary=_VOCABULARY, optional=True, otherwise=_VIEWS)
 _TRAINED = part("trained", optional=True, otherwise=[_MODEL])
 _TABLES = [part("prediction"), SUFFIX, part("consensus"), part("recycling"), part("datastore", optional=True)]
 

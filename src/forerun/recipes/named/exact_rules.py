@@ -1,4 +1,4 @@
-"""Sampled drafts, under rules that keep the target's law. The trees all have 8 nodes at most."""
+"""Sampled drafts, under rules that keep the target's distribution. The trees all have 8 nodes at most."""
 
 from forerun.drafting.growth.sequoia import MODEL_RANKS
 from forerun.recipes.named.method import SAMPLED_MODEL, branching, chain, method, part
@@ -35,7 +35,7 @@ METHODS = [
         _INDEPENDENT,
         "The same chains: one draft is selected by importance weights, and then tested",
         "Khisti et al., 2024",
-        "With the truncated programme of 5 tokens, but not the truncated alphabet. Follows a description.",
+        "With the truncated program of 5 tokens, but not the truncated alphabet. Follows a description.",
         verifier="importance",
     ),
     method(
@@ -61,7 +61,7 @@ METHODS = [
         _DISTINCT,
         "2 chains of 4 that start differently, by recursive rejection without replacement",
         "RSD-C, Jeon et al., 2024",
-        "Tokens are drawn in turn, which has the law of Gumbel top-k.",
+        "Tokens are drawn in turn, which has the distribution of Gumbel top-k.",
         verifier="rejection",
     ),
     method(
@@ -69,7 +69,7 @@ METHODS = [
         part("beam", source=SAMPLED_MODEL, width=2, depth=4),
         "A stochastic beam of 2, 4 deep, under the same rule",
         "RSD-S, Jeon et al., 2024",
-        "Texts are drawn in turn, which has the law of the truncated Gumbels.",
+        "Texts are drawn in turn, which has the distribution of the truncated Gumbels.",
         verifier="rejection",
     ),
     method(
@@ -77,7 +77,7 @@ METHODS = [
         part("sequoia", source=SAMPLED_MODEL, acceptance=MODEL_RANKS, nodes=8),
         "The best 8 nodes for a fixed acceptance by rank, drawn without replacement",
         "Sequoia, Chen et al., 2024",
-        "The size is set, not chosen for the machine. A law that runs out of tokens gives no more children.",
+        "The size is set, not chosen for the machine. A distribution that runs out of tokens gives no more children.",
         verifier="rejection",
     ),
     method(
@@ -99,7 +99,7 @@ METHODS = [
     method(
         "mc-sjd",
         chain(part("jacobi", coupling="maximal"), 5),
-        "The same, keeping each old guess as often as its new law allows",
+        "The same, keeping each old guess as often as its new distribution allows",
         "MC-SJD, So et al., 2025",
         "As for sjd.",
         verifier="rejection",

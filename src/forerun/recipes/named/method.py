@@ -26,15 +26,18 @@ _NEEDS = {
 
 class Method(NamedTuple):
     recipe: Recipe
-    does: str
+    does: str  # a line on what it does
     paper: str
-    differs: str
+    differs: str  # how it departs from the paper
 
     @property
     def guarantee(self) -> str:
         verifier: Any = self.recipe.verifier
-        verifier = verifier["part"] if isinstance(verifier, Mapping) else verifier
-        return str((verifier if isinstance(verifier, Verifier) else find_part(verifier, Verifier)).guarantee)
+        if isinstance(verifier, Mapping):
+            verifier = verifier["part"]
+        if not isinstance(verifier, Verifier):
+            verifier = find_part(verifier, Verifier)
+        return str(verifier.guarantee)
 
     @property
     def needs(self) -> list[str]:
@@ -45,12 +48,16 @@ class Method(NamedTuple):
 
 
 def _needs(value: object) -> Iterator[str]:
-    if isinstance(value, Mapping) and not value.get("optional"):
-        if need := "a draft model" if value.get("name") == "draft" else _NEEDS.get(value.get("part", "")):
-            yield need
-        value = list(value.values())
-    for each in value if isinstance(value, list) else ():
-        yield from _needs(each)
+    """What the parts in a table or a list need, but for those that are optional."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _needs(item)
+    elif isinstance(value, Mapping) and not value.get("optional"):
+        if value.get("name") == "draft":  # a member of a composed target
+            yield "a draft model"
+        elif value.get("part") in _NEEDS:
+            yield _NEEDS[value["part"]]
+        yield from _needs(list(value.values()))
 
 
 def method(
@@ -78,7 +85,9 @@ def best_first(source: Table, nodes: int, **settings: Any) -> Table:
 
 
 def branching(source: Table, *children: int, **settings: Any) -> Table:
-    return part("fixed-tree", source=source, paths=list(map(list, product(*map(range, children)))), **settings)
+    """A full tree in which each node at depth d has `children[d]` children."""
+    paths = [list(path) for path in product(*map(range, children))]
+    return part("fixed-tree", source=source, paths=paths, **settings)
 
 
 def given(sample: bool = False, **for_a_model: Any) -> Table:
@@ -86,5 +95,7 @@ def given(sample: bool = False, **for_a_model: Any) -> Table:
     return part("trained", sample=sample, optional=True, otherwise=[part("draft-model", sample=sample, **for_a_model)])
 
 
-MODEL, SAMPLED_MODEL, SUFFIX = part("draft-model"), part("draft-model", sample=True), part("suffix")
+MODEL = part("draft-model")
+SAMPLED_MODEL = part("draft-model", sample=True)
+SUFFIX = part("suffix")
 GIVEN = given()

@@ -31,14 +31,14 @@ METHODS = [
         part("sequoia", source=part("recycling"), acceptance=_TABLE_RANKS, nodes=11),
         "11 nodes from the target's top 8 the last time that it saw each token, rejected nodes included",
         "Luo et al., 2024",
-        "The table starts empty, and the shape comes from Sequoia's programme.",
+        "The table starts empty, and the shape comes from Sequoia's program.",
     ),
     method(
         "stand",
         part("sequoia", source=part("ngram-logits"), acceptance=_TABLE_RANKS, nodes=11),
-        "11 nodes from the mean of the target's laws after the longest known n-gram, up to 4",
+        "11 nodes from the mean of the target's distributions after the longest known n-gram, up to 4",
         "STAND, Song et al., 2025",
-        "The noise is the target's own, and the shape comes from Sequoia's programme. Follows a description.",
+        "The noise is the target's own, and the shape comes from Sequoia's program. Follows a description.",
     ),
     method(
         "aded",
