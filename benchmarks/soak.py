@@ -213,11 +213,23 @@ class Soak:
         self.counts["both drafted and pre-empted"] += any(figures["preemptions"] for figures in drafted)
 
     def _note_memory(self) -> None:
-        """Helper processes come and go, so the server's own memory and theirs are read apart."""
+        """Helper processes come and go, so the server's own memory and theirs are read apart.
+
+        The helpers are forks of one process, so the sum of their RSS would count the pages that they share many times.
+        """
         self.megabytes.append(self._server.memory_info().rss / 1e6)
-        with suppress(psutil.NoSuchProcess):
-            helpers = sum(child.memory_info().rss for child in self._server.children(recursive=True))
+        if self._handled % 100 == 0:  # reading PSS is slow
+            helpers = sum(map(share_of_memory, self._server.children(recursive=True)))
             self.most_in_helpers = max(self.most_in_helpers, helpers / 1e6)
+
+
+def share_of_memory(process: psutil.Process) -> int:
+    """Its PSS, which divides each shared page among its users. macOS has only USS, which leaves those pages out."""
+    try:
+        memory = process.memory_full_info()
+    except (psutil.NoSuchProcess, psutil.AccessDenied):  # it has just ended
+        return 0
+    return int(getattr(memory, "pss", memory.uss))
 
 
 def pages_in_use(url: str) -> float:
@@ -262,7 +274,7 @@ def main() -> None:
     samples = len(soak.megabytes)
     fifths = [statistics.median(soak.megabytes[samples * n // 5 : samples * (n + 1) // 5]) for n in range(5)]
     print("memory in each fifth of the run:", ", ".join(f"{each:.1f}" for each in fifths), "MB")
-    print(f"in its helper processes, at most: {soak.most_in_helpers:.0f} MB")
+    print(f"in its helper processes, at most: {soak.most_in_helpers:.0f} MB, with shared pages counted once")
     if fifths[-1] > MOST_GROWTH * fifths[1]:
         soak.faults["memory grows"] += 1
     if not soak.counts["both drafted and pre-empted"]:

@@ -1,9 +1,11 @@
 """Keys, limits, disconnects, failures and shutdown, on real server processes."""
 
 import json
+import platform
 import random
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -161,6 +163,22 @@ def test_a_thousand_requests_leave_no_page_or_memory_behind(long_model, draft):
         assert server.metric("forerun_requests_total", reason="cancelled") > 400
         assert sizes[2] < 1.05 * sizes[0]
         assert server.chat(HELLO).choices
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries have their own rules")
+def test_large_bodies_leave_no_memory_behind(target):
+    """Each takes over 10 MB to parse, since one emoji makes Python store every character in four bytes."""
+    with serving(target, "--speculate", "off") as server:
+        process = psutil.Process(server.process.pid)
+        server.complete("x")
+        before = process.memory_info().rss
+        for thousands in (2000, 1200, 1800, 1000, 1600, 1400):
+            reply = server.http.post("/v1/completions", json={"prompt": "🙂" + "x" * 1000 * thousands})
+            assert reply.status_code == 400
+            deadline = time.monotonic() + 10
+            while (kept := process.memory_info().rss - before) > 3e6:
+                assert time.monotonic() < deadline, f"{kept} bytes were kept"
+                time.sleep(0.02)
 
 
 def test_mistakes_at_the_start_are_one_line(forerun, monkeypatch):

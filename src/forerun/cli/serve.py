@@ -44,7 +44,9 @@ def serve(
     from forerun.server import listener
     from forerun.server.access import Access, is_loopback
     from forerun.server.app import make_app
+    from forerun.server.heap import share_one_heap
 
+    share_one_heap()
     check_integer("--max-queue", max_queue, 1)
     keys, origins, recipe = _keys(api_key or []), list(map(_origin, cors or [])), find_recipe(speculate)
     if learn := learn or learn_across_keys:

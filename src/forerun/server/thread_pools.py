@@ -6,9 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from forerun.server.heap import trim_heap
+
 T = TypeVar("T")
 
 _LIGHT_THREADS = 4
+_TRIM_DELAY_SECONDS = 0.1  # by then, a refused call has let go of its body
 
 
 class ThreadPools:
@@ -17,9 +20,21 @@ class ThreadPools:
     def __init__(self) -> None:
         self._light = _Pool(_LIGHT_THREADS)
         self._heavy = _Pool(1)  # more would only take the GIL from the engine, and multiply the memory in use
+        self._next_trim: asyncio.TimerHandle | None = None
 
     async def run(self, tenant: str, work: Callable[[], T], heavy: bool) -> T:
-        return await (self._heavy if heavy else self._light).run(tenant, work)
+        if not heavy:
+            return await self._light.run(tenant, work)
+        try:
+            return await self._heavy.run(tenant, work)
+        finally:
+            self._trim_heap_soon()
+
+    def _trim_heap_soon(self) -> None:
+        """A run of heavy work is followed by one trim, since until it ends the memory is reused."""
+        if self._next_trim:
+            self._next_trim.cancel()
+        self._next_trim = asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, trim_heap)
 
 
 class _Pool:
