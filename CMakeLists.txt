@@ -13,9 +13,9 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -
 
 add_library(
   forerun_core STATIC
-  csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/gguf_blocks.cpp csrc/kv_store.cpp csrc/matrix.cpp
-  csrc/pool.cpp csrc/program.cpp csrc/quantise.cpp csrc/row_operations.cpp csrc/sampling.cpp csrc/suffix_index.cpp
-  csrc/tape.cpp csrc/tiled_operations.cpp)
+  csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/graph.cpp csrc/graph_run.cpp csrc/kv_store.cpp csrc/matrix.cpp
+  csrc/pool.cpp csrc/sampling.cpp csrc/suffix_index.cpp csrc/formats/gguf_blocks.cpp csrc/formats/quantise.cpp
+  csrc/ops/attention.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp)
 target_link_libraries(forerun_core PUBLIC Threads::Threads)
 
 function(add_instruction_set name)
@@ -38,7 +38,9 @@ endif()
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_STATIC NOSTRIP csrc/bindings.cpp)
+  nanobind_add_module(
+    _core NB_STATIC NOSTRIP
+    csrc/bindings/graph.cpp csrc/bindings/module.cpp csrc/bindings/sampling.cpp csrc/bindings/storage.cpp)
   target_link_libraries(_core PRIVATE forerun_core)
   install(TARGETS _core LIBRARY DESTINATION forerun)
 else()

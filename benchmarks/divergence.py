@@ -15,7 +15,7 @@ from forerun.tree import Floats
 
 def own_logits(backend: Backend, tokens: list[int]) -> Floats:
     cache = backend.open(())
-    (logits,) = backend.forward([Rows(cache, tokens, range(-1, len(tokens) - 1), len(tokens))])
+    ((logits, _),) = backend.forward([Rows(cache, tokens, range(-1, len(tokens) - 1), len(tokens))])
     backend.close(cache)
     return logits
 

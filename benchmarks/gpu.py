@@ -64,7 +64,7 @@ def report_passes(backend: FixedBackend, network: Any, context: int) -> None:
     block = torch.ones(2**28 if device.type == "cuda" else 2**20, device=device)
     bandwidth = block.nbytes / min(seconds_of(block.sum, device) for _ in range(20))
     streamed = sum(weights.nbytes for weights in network.parameters()) - network.get_input_embeddings().weight.nbytes
-    backend.has_room(cache, context + 64)
+    backend.reserve(cache, context + 64)
     print(f"At {context} tokens of context:")
     costs = {}
     for rows in (1, 2, 4, 8, 16, 32, 64):

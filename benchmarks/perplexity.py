@@ -15,11 +15,12 @@ from forerun.engine.store import ModelStore
 def measure(model: str, weights: str, texts: list[str], length: int) -> tuple[list[float], list[int]]:
     """The loss of every token but each text's first, and the model's own first choices."""
     models = ModelStore(model, weights=weights)
+    models.load_target()
     losses, choices = [], []
     for text in texts:
         tokens, cache = models.model.tokenizer.encode(text)[:length], models.target.open(())
         rows = len(tokens) - 1
-        (logits,) = models.target.forward([Rows(cache, tokens[:-1], range(-1, rows - 1), rows)])
+        ((logits, _),) = models.target.forward([Rows(cache, tokens[:-1], range(-1, rows - 1), rows)])
         models.target.close(cache)
         losses += [_core.log_sum_exp(row, 1.0) - float(row[t]) for row, t in zip(logits, tokens[1:], strict=True)]
         choices += logits.argmax(axis=1).tolist()

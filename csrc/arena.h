@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace forerun {
 
@@ -20,6 +21,21 @@ class Arena {
   void* mapping_;
   uint8_t* data_;
   size_t size_;
+};
+
+// Memory that is kept from pass to pass, and grows when it must.
+class Scratch {
+ public:
+  float* floats(size_t count) {
+    if (!arena_ || arena_->size() < count * sizeof(float)) {
+      arena_.reset();
+      arena_ = std::make_unique<Arena>(2 * count * sizeof(float));
+    }
+    return (float*)arena_->data();
+  }
+
+ private:
+  std::unique_ptr<Arena> arena_;
 };
 
 }  // namespace forerun

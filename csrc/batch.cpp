@@ -6,14 +6,15 @@
 
 namespace forerun {
 
-Batch::Batch(const std::vector<Segment>& segments, const KvStore& store) {
+Batch::Batch(const std::vector<Segment>& segments, const KvStore* store) {
   for (const Segment& segment : segments) {
     require(segment.committed >= 0, "the committed length is negative");
-    store.check_table(segment.pages, segment.committed + segment.parents.size());
+    require(segment.committed + segment.parents.size() <= size_t(kLargestSize), "the sequence is too long");
+    if (store) store->check_table(segment.pages, segment.committed + segment.parents.size());
     require(segment.left_out >= 0 && segment.left_out <= kLargestSize, "too few or too many tokens are left out");
-    require(segment.coarse_pages >= 0 && segment.coarse_pages <= segment.committed / kPageSlots,
+    require(segment.quantised_pages >= 0 && segment.quantised_pages <= segment.committed / kPageSlots,
             "only committed pages have 4-bit copies");
-    require(segment.coarse_pages == 0 || store.has_coarse_pages(), "no page has a 4-bit copy");
+    require(segment.quantised_pages == 0 || !store || store->has_quantised_pages(), "no page has a 4-bit copy");
     require(segment.tokens.size() <= segment.parents.size(), "there are more tokens than nodes");
     const int nodes = int(segment.parents.size()), first = nodes - int(segment.tokens.size());
     require(segment.outputs >= 0 && segment.outputs <= nodes - first, "there are more outputs than tokens");
@@ -30,7 +31,7 @@ Batch::Batch(const std::vector<Segment>& segments, const KvStore& store) {
       std::reverse(branch.begin(), branch.end());
       if (node >= nodes - segment.outputs) outputs.push_back(int(rows.size()));
       rows.push_back({segment.pages.data(), segment.tokens[node - first], segment.committed + node,
-                      segment.committed + ancestor + 1, std::move(branch), segment.left_out, segment.coarse_pages});
+                      segment.committed + ancestor + 1, std::move(branch), segment.left_out, segment.quantised_pages});
     }
     most_slots = std::max(most_slots, segment.committed + nodes);
   }

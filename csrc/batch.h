@@ -15,7 +15,7 @@ struct Segment {
   std::vector<int32_t> tokens;   // of the last nodes, which this pass computes
   int outputs;                   // how many of the last nodes need logits
   int left_out = 0;              // tokens that the table skips, which still count towards positions
-  int coarse_pages = 0;          // how many of the first pages are read from their 4-bit copies
+  int quantised_pages = 0;       // how many of the first pages are read from their 4-bit copies
 };
 
 struct Row {
@@ -23,14 +23,15 @@ struct Row {
   int token, slot;
   int prefix;                   // it sees every slot below this,
   std::vector<int32_t> branch;  // and then these
-  int left_out, coarse_pages;
+  int left_out, quantised_pages;
 
   int position() const { return left_out + prefix + int(branch.size()) - 1; }
 };
 
 // Refers to the segments' page tables, so they must outlive it.
 struct Batch {
-  Batch(const std::vector<Segment>& segments, const KvStore& store);
+  // Without a store, the page tables are neither checked nor used.
+  Batch(const std::vector<Segment>& segments, const KvStore* store);
 
   std::vector<Row> rows;
   std::vector<int> outputs;  // rows that need logits, rising

@@ -5,11 +5,11 @@
 
 namespace forerun {
 
-struct Turn {
+struct CosineAndSine {
   double cosine, sine;
 };
 
-inline Turn cosine_and_sine(double angle) {
+inline CosineAndSine cosine_and_sine(double angle) {
   // 2 pi in two parts; the first has few enough bits that its product with a whole number of turns is exact.
   constexpr double kTauHigh = 0x1.921fb54p+2, kTauLow = 0x1.10b4611a62633p-28;
   const double turns = std::floor(angle / (kTauHigh + kTauLow) + 0.5);

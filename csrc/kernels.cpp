@@ -9,7 +9,8 @@ namespace forerun::FORERUN_ISA {
 // clang-format off
 #include "kernels/math.h"
 #include "kernels/cursor.h"
-#include "kernels/byte_blocks.h"
+#include "kernels/float_blocks.h"
+#include "kernels/integer_blocks.h"
 #include "kernels/tile.h"
 #include "kernels/product.h"
 #include "kernels/attention.h"

@@ -1,7 +1,7 @@
 // The kernels of one instruction set. Every set gives the same bits.
 #pragma once
 
-#include "layout.h"
+#include "formats/traits.h"
 
 namespace forerun {
 
@@ -41,9 +41,9 @@ struct Attention {
   const Query* queries;
   int count;       // at most `Kernels::tile_rows`
   float* scratch;  // count * (slots + 2 * head_dim) floats, each of the two rounded up to 32
-  const CoarseBlock* coarse_head;
-  size_t coarse_page_blocks;
-  int coarse_pages;  // the first so many are read from there
+  const QuantisedKvBlock* quantised_head;
+  size_t quantised_page_blocks;
+  int quantised_pages;  // the first so many are read from there
 };
 
 constexpr int kMostTileRows = 16;
@@ -51,7 +51,7 @@ constexpr int kMostTileRows = 16;
 struct Kernels {
   const char* name;
   int tile_rows;
-  void (*stage_row)(const Product& product, int row, const float* values);
+  void (*stage_row)(const Product& product, int row, const float* values, int count);
   void (*multiply)(const Product& product, int first_panel, int last_panel);
   void (*attend)(const Attention& attention);
   void (*narrow)(const float* values, int count, uint16_t* halves);  // count is a multiple of 32

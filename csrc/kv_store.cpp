@@ -10,11 +10,21 @@ namespace forerun {
 
 constexpr int kBlockElements = kPanel * kBlock;
 
+size_t KvShape::page_blocks() const {
+  require(!layers.empty() && layers.size() <= 4096, "the cache has too few or too many layers");
+  size_t blocks = 0;
+  for (const KvLayer& layer : layers) {
+    for (int size : {layer.heads, layer.head_dim})
+      require(size >= 1 && size <= kMostHeads, "the cache's shape is out of range");
+    blocks += layer.heads * layer.head_blocks();
+  }
+  return blocks;
+}
+
 size_t KvShape::page_bytes() const {
   require(format == Format::f16 || format == Format::f32, "the cache is float16 or float32");
-  for (int size : {layers, heads, head_dim}) require(size >= 1 && size <= 4096, "the cache's shape is out of range");
   // An odd number of 4 KiB apart, one head's pages spread over all the cache's sets.
-  return size_t(layers) * heads * head_bytes() | 4096;
+  return page_blocks() * block_bytes(format) | 4096;
 }
 
 static size_t total_bytes(size_t page_bytes, int pages) {
@@ -28,10 +38,13 @@ KvStore::KvStore(const KvShape& shape, int pages)
       pages_(checked_size(pages, "the cache has too few or too many pages")),
       page_bytes_(shape.page_bytes()),
       arena_(total_bytes(page_bytes_, pages)),
-      scales_(shape.layers) {}
+      scales_(shape.layers.size()) {
+  for (const KvLayer& layer : shape_.layers)
+    first_blocks_.push_back(first_blocks_.back() + layer.heads * layer.head_blocks());
+}
 
 void KvStore::set_scales(int layer, float keys, float values) {
-  require(layer >= 0 && layer < shape_.layers, "the layer is outside the cache");
+  require(layer >= 0 && size_t(layer) < shape_.layers.size(), "the layer is outside the cache");
   scales_[layer] = {keys, values};
 }
 
@@ -46,18 +59,19 @@ Element* KvStore::page_of(const int32_t* table, int slot, int layer, int head) c
 }
 
 template <class Element>
-void KvStore::write_block(Element* page, int slot, int block, const Element* key, const Element* value) {
+static void write_block(Element* page, int blocks, int slot, int block, const Element* key, const Element* value) {
   for (int i = 0; i < kBlock; ++i) page[block * kBlockElements + i * kPageSlots + slot % kPageSlots] = key[i];
-  std::copy_n(value, kBlock, page + (shape_.blocks() + block) * kBlockElements + slot % kPageSlots * kBlock);
+  std::copy_n(value, kBlock, page + (blocks + block) * kBlockElements + slot % kPageSlots * kBlock);
 }
 
 void KvStore::write(const Kernels& kernels, const int32_t* table, int slot, int layer, int head, const float* key,
                     const float* value) {
   const KvScales scales = scales_[layer];
   const float limit = shape_.format == Format::f16 ? kLargestF16 : std::numeric_limits<float>::max();
-  for (int block = 0; block < shape_.blocks(); ++block) {
+  const KvLayer shape = shape_.layers[layer];
+  for (int block = 0; block < shape.blocks(); ++block) {
     float both[2 * kBlock] = {};
-    const int count = std::min(kBlock, shape_.head_dim - block * kBlock);
+    const int count = std::min(kBlock, shape.head_dim - block * kBlock);
     for (int i = 0; i < count; ++i) both[i] = key[block * kBlock + i] * scales.keys;
     for (int i = 0; i < count; ++i) both[kBlock + i] = value[block * kBlock + i] * scales.values;
     if (!(largest_magnitude(both, 2 * kBlock) <= limit)) {
@@ -66,25 +80,26 @@ void KvStore::write(const Kernels& kernels, const int32_t* table, int slot, int 
       std::fill_n(both + kBlock, kBlock, 0.f);
     }
     if (shape_.format == Format::f32) {
-      write_block(page_of<float>(table, slot, layer, head), slot, block, both, both + kBlock);
+      write_block(page_of<float>(table, slot, layer, head), shape.blocks(), slot, block, both, both + kBlock);
     } else {
       uint16_t halves[2 * kBlock];
       kernels.narrow(both, 2 * kBlock, halves);
-      write_block(page_of<uint16_t>(table, slot, layer, head), slot, block, halves, halves + kBlock);
+      write_block(page_of<uint16_t>(table, slot, layer, head), shape.blocks(), slot, block, halves, halves + kBlock);
     }
   }
 }
 
 template <class Element>
 void KvStore::copy_slot(const int32_t* table, int from, int to) {
-  for (int layer = 0; layer < shape_.layers; ++layer) {
-    for (int head = 0; head < shape_.heads; ++head) {
+  for (int layer = 0; layer < int(shape_.layers.size()); ++layer) {
+    const KvLayer shape = shape_.layers[layer];
+    for (int head = 0; head < shape.heads; ++head) {
       const Element* page = page_of<Element>(table, from, layer, head);
-      for (int block = 0; block < shape_.blocks(); ++block) {
+      for (int block = 0; block < shape.blocks(); ++block) {
         Element key[kBlock];
         for (int i = 0; i < kBlock; ++i) key[i] = page[block * kBlockElements + i * kPageSlots + from % kPageSlots];
-        const Element* value = page + (shape_.blocks() + block) * kBlockElements + from % kPageSlots * kBlock;
-        write_block(page_of<Element>(table, to, layer, head), to, block, key, value);
+        const Element* value = page + (shape.blocks() + block) * kBlockElements + from % kPageSlots * kBlock;
+        write_block(page_of<Element>(table, to, layer, head), shape.blocks(), to, block, key, value);
       }
     }
   }
@@ -111,7 +126,7 @@ void KvStore::copy_page(int from, int to) {
   if (from != to) std::copy_n(arena_.data() + from * page_bytes_, page_bytes_, arena_.data() + to * page_bytes_);
 }
 
-static void coarsen_row(const float* values, int row, CoarseBlock& block) {
+static void quantise_row(const float* values, int row, QuantisedKvBlock& block) {
   float low = values[0], high = values[0];
   for (int at = 0; at < kPanel; ++at) low = std::min(low, values[at]), high = std::max(high, values[at]);
   block.lows[row] = to_f16(low);
@@ -123,12 +138,12 @@ static void coarsen_row(const float* values, int row, CoarseBlock& block) {
   }
 }
 
-void KvStore::coarsen(int page) {
+void KvStore::quantise_page(int page) {
   check_table({page}, 0);
-  if (!coarse_) coarse_ = std::make_unique<Arena>(total_bytes(shape_.coarse_page_bytes(), pages_));
+  if (!quantised_) quantised_ = std::make_unique<Arena>(total_bytes(shape_.quantised_page_bytes(), pages_));
   const uint8_t* fine = arena_.data() + page * page_bytes_;
-  CoarseBlock* blocks = coarse_head(0, 0) + page * shape_.page_blocks();
-  for (size_t row = 0; row < shape_.page_blocks() * kBlock; ++row) {
+  QuantisedKvBlock* blocks = quantised_head(0, 0) + page * page_blocks();
+  for (size_t row = 0; row < page_blocks() * kBlock; ++row) {
     float values[kPanel];
     if (shape_.format == Format::f32)
       std::copy_n((const float*)fine + row * kPanel, kPanel, values);
@@ -136,7 +151,7 @@ void KvStore::coarsen(int page) {
       std::transform((const uint16_t*)fine + row * kPanel, (const uint16_t*)fine + (row + 1) * kPanel, values,
                      from_f16);
     if (row % kBlock == 0) blocks[row / kBlock] = {};
-    coarsen_row(values, row % kBlock, blocks[row / kBlock]);
+    quantise_row(values, row % kBlock, blocks[row / kBlock]);
   }
 }
 

@@ -6,19 +6,28 @@
 
 #include "arena.h"
 #include "kernels.h"
+#include "require.h"
 
 namespace forerun {
 
-struct KvShape {
-  Format format;
-  int layers, heads, head_dim;
+constexpr int kMostHeads = 4096;
+
+// What one layer caches of each token. In a page, each head has its keys as [dimension][slot], and then its values as
+// [block][slot][32 dimensions].
+struct KvLayer {
+  int heads, head_dim;
 
   int blocks() const { return divide_up(head_dim, kBlock); }
-  // One head of one layer in one page: keys as [dimension][slot], then values as [block][slot][32 dimensions].
-  size_t head_bytes() const { return 2 * blocks() * block_bytes(format); }
+  size_t head_blocks() const { return 2 * blocks(); }
+};
+
+struct KvShape {
+  Format format;
+  std::vector<KvLayer> layers;
+
+  size_t page_blocks() const;
   size_t page_bytes() const;
-  size_t page_blocks() const { return size_t(layers) * heads * 2 * blocks(); }
-  size_t coarse_page_bytes() const { return page_blocks() * sizeof(CoarseBlock); }
+  size_t quantised_page_bytes() const { return page_blocks() * sizeof(QuantisedKvBlock); }
 };
 
 // A layer's keys and values are stored times these, to bring them into float16's range. Powers of two lose no bits.
@@ -32,17 +41,19 @@ class KvStore {
 
   const KvShape& shape() const { return shape_; }
   size_t page_bytes() const { return page_bytes_; }
+  size_t page_blocks() const { return first_blocks_.back(); }
+  // Within page 0.
   uint8_t* head(int layer, int head) const {
-    return arena_.data() + (size_t(layer) * shape_.heads + head) * shape_.head_bytes();
+    return arena_.data() + first_block(layer, head) * block_bytes(shape_.format);
   }
 
   const KvScales& scales(int layer) const { return scales_[layer]; }
   // Call it before anything is written to the layer.
   void set_scales(int layer, float keys, float values);
 
-  bool has_coarse_pages() const { return bool(coarse_); }
-  CoarseBlock* coarse_head(int layer, int head) const {
-    return (CoarseBlock*)coarse_->data() + (size_t(layer) * shape_.heads + head) * 2 * shape_.blocks();
+  bool has_quantised_pages() const { return bool(quantised_); }
+  QuantisedKvBlock* quantised_head(int layer, int head) const {
+    return (QuantisedKvBlock*)quantised_->data() + first_block(layer, head);
   }
 
   // Throws unless the table names real pages, and enough of them for this many slots.
@@ -54,22 +65,24 @@ class KvStore {
   void compact(const std::vector<int32_t>& table, int first, const std::vector<int32_t>& sources);
   void copy_page(int from, int to);
   // Makes the 4-bit copy of a full page, which does not follow later changes to it.
-  void coarsen(int page);
+  void quantise_page(int page);
 
  private:
+  size_t first_block(int layer, int head) const {
+    return first_blocks_[layer] + head * shape_.layers[layer].head_blocks();
+  }
   template <class Element>
   Element* page_of(const int32_t* table, int slot, int layer, int head) const;
-  template <class Element>
-  void write_block(Element* page, int slot, int block, const Element* key, const Element* value);
   template <class Element>
   void copy_slot(const int32_t* table, int from, int to);
 
   const KvShape shape_;
   const int pages_;
   const size_t page_bytes_;
+  std::vector<size_t> first_blocks_{0};  // of each layer within a page, and then their total
   Arena arena_;
   std::vector<KvScales> scales_;
-  std::unique_ptr<Arena> coarse_;
+  std::unique_ptr<Arena> quantised_;
 };
 
 }  // namespace forerun

@@ -1,16 +1,13 @@
 #include "matrix.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "half.h"
-#include "quantise.h"
+#include "kernels/float_packing.h"
+#include "kernels/integer_packing.h"
 #include "require.h"
 
 namespace forerun {
 namespace {
-
-size_t element_bytes(Format format) { return block_bytes(format) / (kPanel * kBlock); }
 
 size_t count_blocks(int channels, int inputs) {
   const size_t panels = divide_up(checked_size(channels, "a matrix has too few or too many channels"), kPanel);
@@ -22,95 +19,22 @@ size_t stride_for(Format format, size_t blocks) {
   return (blocks * slice_bytes(format) + 4095) / 4096 * 4096 + 9 * kLine;
 }
 
-// A panel interleaves its channels' strips four bytes at a time, or two for f16.
-template <Format F, bool Scatter>
-void interleave(uint8_t* block, size_t plane_stride, size_t lane, uint8_t* strip) {
-  constexpr size_t unit = F == Format::f16 ? 2 : 4, slice = slice_bytes(F);
-  uint8_t* first = block + lane * unit / slice * plane_stride + lane * unit % slice;
-  for (size_t at = 0; at < block_bytes(F) / kPanel; at += unit) {
-    uint8_t* packed = first + at * kPanel / slice * plane_stride + at * kPanel % slice;
-    std::memcpy(Scatter ? packed : strip + at, Scatter ? strip + at : packed, unit);
-  }
+template <Format F>
+using Packing = std::conditional_t<is_quantised(F), IntegerPacking<F>, FloatPacking<F>>;
+
+constexpr bool can_be_made_from_floats(Format format) { return !is_quantised(format) || traits(format).quantise; }
+
+void read_floats(Format stored, const uint8_t* row, int block, int count, float* values) {
+  with_format(stored, [&]<Format F>() {
+    if constexpr (!is_quantised(F)) {
+      typename FloatPacking<F>::Element elements[kBlock];
+      FloatPacking<F>::read(row, block, count, elements);
+      FloatPacking<F>::widen(elements, values);
+    }
+  });
 }
 
 }  // namespace
-
-// One channel's part of a block: its values in input order, in the block's own format.
-struct Matrix::Strip {
-  union {
-    float floats[kBlock];
-    uint16_t shorts[kBlock];
-    int8_t bytes[kBlock];
-  };
-  uint16_t scale;
-  uint16_t super_scales[2];
-};
-
-template <bool Scatter>
-void Matrix::move_strip(int channel, int block, Strip& strip) const {
-  const size_t index = size_t(channel / kPanel) * blocks() + block, lane = channel % kPanel;
-  uint8_t *first = data_ + index * block_stride(), *bytes = (uint8_t*)&strip;
-  switch (format_) {
-    case Format::f32: return interleave<Format::f32, Scatter>(first, plane_stride_, lane, bytes);
-    case Format::f16: return interleave<Format::f16, Scatter>(first, plane_stride_, lane, bytes);
-    case Format::bf16: return interleave<Format::bf16, Scatter>(first, plane_stride_, lane, bytes);
-    case Format::q8: interleave<Format::q8, Scatter>(first, plane_stride_, lane, bytes); break;
-    case Format::q4:
-    case Format::q4k: interleave<Format::q4, Scatter>(first, plane_stride_, lane, bytes); break;
-    case Format::q5:
-    case Format::q5k: interleave<Format::q5, Scatter>(first, plane_stride_, lane, bytes); break;
-    case Format::q6k: interleave<Format::q6k, Scatter>(first, plane_stride_, lane, bytes);
-  }
-  const auto move = [&](uint8_t* packed, uint16_t* own) {
-    std::memcpy(Scatter ? (void*)(packed + 2 * lane) : own, Scatter ? (void*)own : packed + 2 * lane, 2);
-  };
-  move(scales_ + index * kScaleBytes, &strip.scale);
-  for (int which = 0; which < 2 && has_superblocks(format_); ++which)
-    move(super_scales_ + (index / kSuperblock * 2 + which) * kScaleBytes, &strip.super_scales[which]);
-}
-
-void Matrix::decode(Format format, const Strip& strip, float* out) {
-  switch (format) {
-    case Format::f32: std::copy_n(strip.floats, kBlock, out); break;
-    case Format::f16: std::transform(strip.shorts, strip.shorts + kBlock, out, from_f16); break;
-    case Format::bf16: std::transform(strip.shorts, strip.shorts + kBlock, out, from_bf16); break;
-    case Format::q8:
-      for (int i = 0; i < kBlock; ++i) out[i] = strip.bytes[i] * from_f16(strip.scale);
-      break;
-    default:
-      for (int i = 0, extra = bits_of(format) - 4; i < kBlock; ++i) {
-        const int bit = i / 4 * extra,
-                  top = uint8_t(strip.bytes[16 + bit / 8 * 4 + i % 4]) >> bit % 8 & ((1 << extra) - 1);
-        const int level = ((strip.bytes[i % 16] >> i / 16 * 4 & 15) | top << 4) - level_bias(format);
-        const int8_t factor = int8_t(strip.scale >> (format == Format::q6k ? i / 16 * 8 : 0));
-        out[i] = level * (has_superblocks(format) ? from_f16(strip.super_scales[0]) * factor : from_f16(strip.scale));
-        if (level_bias(format) == 0) out[i] -= from_f16(strip.super_scales[1]) * (strip.scale >> 8);
-      }
-  }
-}
-
-void Matrix::arrange(Format format, const Levels& levels, Strip& strip) {
-  strip.scale = levels.scale;
-  std::copy_n(levels.super_scales, 2, strip.super_scales);
-  if (format == Format::q8) return void(std::memcpy(strip.bytes, levels.values, kBlock));
-  uint32_t groups[8], packed[6] = {};
-  std::memcpy(groups, levels.values, kBlock);
-  for (int group = 0, extra = bits_of(format) - 4; group < 8; ++group) {
-    packed[group % 4] |= (groups[group] & 0x0f0f0f0f) << group / 4 * 4;
-    packed[4 + group * extra / 8] |= (groups[group] >> 4 & 0x03030303) << group * extra % 8;
-  }
-  std::memcpy(strip.bytes, packed, sizeof packed);
-}
-
-void Matrix::encode(Format format, const float* values, Strip& strip) {
-  switch (format) {
-    case Format::f32: std::copy_n(values, kBlock, strip.floats); break;
-    case Format::f16: std::transform(values, values + kBlock, strip.shorts, to_f16); break;
-    case Format::bf16: std::transform(values, values + kBlock, strip.shorts, to_bf16); break;
-    case Format::q8: strip.scale = quantise_q8(values, strip.bytes); break;
-    default: strip.scale = quantise_q4(values, strip.bytes);
-  }
-}
 
 size_t Matrix::bytes_for(Format format, int channels, int inputs) {
   const size_t blocks = count_blocks(channels, inputs);
@@ -132,52 +56,59 @@ Matrix::Matrix(std::shared_ptr<Arena> arena, size_t offset, Format format, int c
   scales_ = data_ + kPlanes * stride;
   super_scales_ = has_superblocks(format) ? scales_ + count_blocks(channels, inputs) * kScaleBytes : nullptr;
   plane_stride_ = flat_ ? slice_bytes(format) : stride;
+  block_stride_ = flat_ ? block_bytes(format) : slice_bytes(format);
+}
+
+BlockPlace Matrix::place(int channel, int block) const {
+  const size_t index = size_t(channel / kPanel) * blocks() + block;
+  return {.weights = data_ + index * block_stride_,
+          .plane_stride = plane_stride_,
+          .scales = is_quantised(format_) ? scales_ + index * kScaleBytes : nullptr,
+          .super_scales = super_scales_ ? super_scales_ + index / kSuperblock * 2 * kScaleBytes : nullptr,
+          .lane = size_t(channel % kPanel)};
+}
+
+// A panel's block at a time, so that the scattered writes stay in the first-level cache.
+template <class Task>
+void Matrix::for_each_block(int first_channel, size_t rows, const Task& task) const {
+  for (size_t first = 0; first < rows; first += kPanel) {
+    for (int block = 0; block < blocks(); ++block) {
+      const int count = std::min(kBlock, inputs_ - block * kBlock);
+      for (size_t row = first; row < std::min(rows, first + kPanel); ++row)
+        task(row, block, count, place(first_channel + int(row), block));
+    }
+  }
 }
 
 float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stored) {
-  require(is_quantised(stored) ? stored == format_ && inputs_ % kBlock == 0 : format_ <= Format::q4,
+  require(is_quantised(stored) ? stored == format_ && inputs_ % kBlock == 0 : can_be_made_from_floats(format_),
           "the rows cannot be converted to this format");
-  const size_t element = element_bytes(stored);
-  const size_t row_bytes = is_quantised(stored) ? gguf_row_bytes(stored, blocks()) : inputs_ * element,
-               count = rows.size() / row_bytes;
+  const size_t row_bytes = stored_bytes(stored, inputs_), row_count = rows.size() / row_bytes;
   require(rows.size() % row_bytes == 0, "the data is not whole rows");
-  require(first_channel >= 0 && first_channel + count <= size_t(channels_), "the rows do not fit the matrix");
+  require(first_channel >= 0 && first_channel + row_count <= size_t(channels_), "the rows do not fit the matrix");
   float largest = 0;
-  // Block by block, so that the scattered writes stay in the first-level cache.
-  for (size_t first = 0; first < count; first += kPanel) {
-    for (int block = 0; block < blocks(); ++block) {
-      const size_t present = std::min(kBlock, inputs_ - block * kBlock) * element;
-      for (size_t row = first; row < std::min(count, first + kPanel); ++row) {
-        Strip strip;
-        const uint8_t* source = rows.data() + row * row_bytes + block * kBlock * element;
-        if (is_quantised(stored)) {
-          arrange(stored, read_gguf_block(stored, rows.data() + row * row_bytes, block), strip);
-        } else if (present == sizeof strip.shorts && element == 2) {
-          std::memcpy(strip.shorts, source, sizeof strip.shorts);  // the usual case, at a fixed size for speed
-        } else {
-          strip = {};
-          std::memcpy(&strip, source, present);
-        }
-        if (stored != format_) {
-          float values[kBlock];
-          decode(stored, strip, values);
-          largest = std::max(largest, largest_magnitude(values, kBlock));
-          encode(format_, values, strip);
-        }
-        move_strip<true>(first_channel + int(row), block, strip);
-      }
+  with_format(format_, [&]<Format F>() {
+    if (stored == F) {
+      for_each_block(first_channel, row_count, [&](size_t row, int block, int count, const BlockPlace& place) {
+        Packing<F>::pack_stored(rows.data() + row * row_bytes, block, count, place);
+      });
+    } else if constexpr (can_be_made_from_floats(F)) {
+      for_each_block(first_channel, row_count, [&](size_t row, int block, int count, const BlockPlace& place) {
+        float values[kBlock];
+        read_floats(stored, rows.data() + row * row_bytes, block, count, values);
+        largest = std::max(largest, largest_magnitude(values, kBlock));
+        Packing<F>::pack_floats(values, place);
+      });
     }
-  }
+  });
   return largest;
 }
 
 void Matrix::unpack(int channel, float* out) const {
   require(channel >= 0 && channel < channels_, "the channel is outside the matrix");
-  for (int block = 0; block < blocks(); ++block) {
-    Strip strip{};
-    move_strip<false>(channel, block, strip);
-    decode(format_, strip, out + block * kBlock);
-  }
+  with_format(format_, [&]<Format F>() {
+    for (int block = 0; block < blocks(); ++block) Packing<F>::unpack(place(channel, block), out + block * kBlock);
+  });
 }
 
 }  // namespace forerun

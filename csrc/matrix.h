@@ -5,10 +5,11 @@
 #include <span>
 
 #include "arena.h"
-#include "gguf_blocks.h"
-#include "layout.h"
+#include "formats/traits.h"
 
 namespace forerun {
+
+struct BlockPlace;
 
 class Matrix {
  public:
@@ -28,7 +29,7 @@ class Matrix {
   const uint8_t* super_scales() const { return super_scales_; }
   bool flat() const { return flat_; }
   size_t plane_stride() const { return plane_stride_; }
-  size_t block_stride() const { return flat_ ? block_bytes(format_) : slice_bytes(format_); }
+  size_t block_stride() const { return block_stride_; }
   Format format() const { return format_; }
   int channels() const { return channels_; }
   int inputs() const { return inputs_; }
@@ -36,17 +37,13 @@ class Matrix {
   int blocks() const { return divide_up(inputs_, kBlock); }
 
  private:
-  struct Strip;
-
-  template <bool Scatter>
-  void move_strip(int channel, int block, Strip& strip) const;
-  static void decode(Format format, const Strip& strip, float* out);
-  static void encode(Format format, const float* values, Strip& strip);
-  static void arrange(Format format, const Levels& levels, Strip& strip);
+  BlockPlace place(int channel, int block) const;
+  template <class Task>
+  void for_each_block(int first_channel, size_t rows, const Task& task) const;
 
   std::shared_ptr<Arena> arena_;
   uint8_t *data_, *scales_, *super_scales_;
-  size_t plane_stride_;
+  size_t plane_stride_, block_stride_;
   Format format_;
   int channels_, inputs_;
   bool flat_;

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "arena.h"
+
 namespace forerun {
 
 // Each thread starts on its own run of tasks, so that it streams through memory, and then takes from the others'.
@@ -25,6 +27,9 @@ class Pool {
   }
 
   std::mutex turn;
+  // One pass runs at a time, so all the graphs on a pool share these. They go with `turn`.
+  Scratch activations;
+  Scratch scratch;  // free for each op to overwrite
 
  private:
   using Call = void (*)(const void*, int, int);

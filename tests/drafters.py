@@ -55,7 +55,7 @@ class Prying(Drafter):
             queries = [DraftQuery(request, truth[:depth]) for depth in range(len(truth) + 1)]
             self.source.prepare([DraftQuery(request, (7, 8)), *queries[:2]])
             self.source.prepare([*queries, DraftQuery(request, (*truth[:1], 9))])
-            self.seen |= {(root, len(query.branch)): self.source._node(query).logits for query in queries}
+            self.seen |= {(root, len(query.branch)): self.source.node_at(query).logits for query in queries}
             for depth, token in enumerate(truth[: root % 3]):
                 tree.add(depth, token, 1, "true")
         return trees

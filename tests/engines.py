@@ -1,5 +1,8 @@
 """The one place where tests reach below the public interface, so that the engine's inside can change freely."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 from forerun.engine.store import ModelStore
 
 
@@ -10,7 +13,7 @@ def open_models(model, **options):
 
 def load_target(model, **options):
     """The back end that runs the model."""
-    return open_models(model, **options).target
+    return open_models(model, **options).load_target()
 
 
 def decoder_of(engine):
@@ -36,7 +39,7 @@ def run_queue_of(engine):
 
 def draft_backends(engine):
     """Of every draft model and trained drafter."""
-    return [each.backend for each in models_of(engine)._beside]
+    return [draft.backend for draft in models_of(engine).loaded_drafts]
 
 
 def all_pages_free(engine):
@@ -54,3 +57,16 @@ def run_step(engine):
 
 def use_verifier(engine, verifier):
     decoder_of(engine).loop.verifier = verifier
+
+
+def rows_by_stage(engine):
+    """From now on, counts the rows that enter each stage of the native target's graph."""
+    backend, counts = target_of(engine), Counter()
+    graph, every_stage = backend.loaded.graph, range(backend.model.decoder.stage_giving[-1] + 1)
+
+    def run(segments, inputs, stages, *others):
+        counts.update(dict.fromkeys(stages or every_stage, sum(len(segment[3]) for segment in segments)))
+        return graph.run(segments, inputs, stages, *others)
+
+    backend.loaded = backend.loaded._replace(graph=SimpleNamespace(run=run))
+    return counts

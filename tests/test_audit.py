@@ -240,7 +240,7 @@ def test_divergence_and_power_are_as_stated(target, temperature):
         backend = target_of(engine)
         cache = backend.open(())
         for _ in range(400):
-            ((logits,),) = backend.forward([Rows(cache, request.tokens[-1:], [-1], 1)])
+            (((logits,), _),) = backend.forward([Rows(cache, request.tokens[-1:], [-1], 1)])
             backend.commit(cache, request.tokens[-1:])
             usual = request.sampler.dice.pick(request.sampler.law(logits, ()))
             request.tokens.append(int(logits[:END].argmin()) if rng.random() < share else usual)

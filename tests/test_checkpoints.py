@@ -195,7 +195,7 @@ def test_gemma_3_states_its_context_after_scaling(tiny, tmp_path):
 @pytest.mark.real_model
 def test_rounding_in_bf16_is_not_taken_for_a_fault():
     models = open_models(REAL_MODEL, backend="torch", threads=1, memory="8MB")
-    assert (models.packed, models.target.shapes) == ("bf16", "trees")
+    assert (models.packed, models.load_target().shapes) == ("bf16", "trees")
 
 
 def test_a_fault_in_bf16_is_not_taken_for_rounding(target, tiny, monkeypatch):

@@ -230,7 +230,7 @@ def mark_as_version_1(folder, target):
 def trained_further(target, folder):
     """Saves the drafter as a run that starts from it does."""
     models = open_models(target, draft=folder)
-    assert models.target
+    models.load_target()
     student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
     (out := Path("further")).mkdir()
     student.save(out, Record("", Target.of(models.model)))
@@ -375,7 +375,7 @@ def test_each_form_of_eagle3_names_its_layers_in_its_own_way(deep, trained):
         ({"eagle_aux_hidden_state_layer_ids": [0, 2, 7]}, [0, 2, 8]),
     ):
         network = open_models(deep, draft=write(config | changes, tensors_of(ours))).given.trained.network
-        assert network.taps == taps and not network._passes_on_normed and network._normed_head
+        assert network.taps == taps and not network.norms_state and network.norms_head_input
 
 
 class Hostile:

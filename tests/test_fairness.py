@@ -116,5 +116,5 @@ def test_the_tables_of_many_owners_keep_within_the_budget(target, recipe):
     held = sum(trace.size for trace in in_python.traces)
     tables = [table for salt in range(32) if (table := source.tables.get(str(salt)))]
     held += sum(64 * getattr(table, "slots", 0) for table in tables)  # a suffix index lies in C++
-    assert 0 < held <= models_of(engine).table_bytes == 125_000
+    assert 0 < held <= models_of(engine).memory.allotment.table_bytes == 125_000
     assert source.tables.get("31") and not source.tables.get("first")

@@ -78,9 +78,7 @@ def test_gemma_3_with_a_model_of_images_runs_on_text(tiny, tmp_path):
 
 
 def test_stretching_sets_the_context(tiny, tmp_path):
-    assert (
-        Model(altered(of_family(tiny, "Qwen3 with YaRN"), tmp_path, max_position_embeddings=128)).config.context == 512
-    )
+    assert Model(altered(of_family(tiny, "Qwen3 with YaRN"), tmp_path, max_position_embeddings=128)).context == 512
     with pytest.raises(ForerunError, match="from 2 to 256"):
         Engine(of_family(tiny, "Phi-3 with LongRoPE"), context=300)
 

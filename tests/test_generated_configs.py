@@ -11,9 +11,9 @@ import transformers
 from engines import load_target
 from tiny import VOCABULARY, byte_tokenizer, chain_logits, reference, reference_logits
 
-from forerun.models.config import PYTORCH_KEYS
-from forerun.models.families import COMMON_KEYS, FAMILIES
 from forerun.models.model import Model
+from forerun.nn.families import FAMILIES
+from forerun.nn.families.llama import COMMON_KEYS, PYTORCH_KEYS
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 30).tolist()
 HEAD_DIM = 8
@@ -58,7 +58,7 @@ def random_config(rng, family):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    if family != "llama":
+    if family not in ("llama", "granite"):
         config["sliding_window"] = rng.choice([3, 11, 11, None])
     usual = {
         "rope_parameters": [parameters],
@@ -82,6 +82,10 @@ def random_config(rng, family):
         "query_pre_attn_scalar": [4, 16],
         "final_logit_softcapping": [None, 3.0],
         "is_causal": [True],
+        "embedding_multiplier": [3.0],
+        "attention_multiplier": [0.2],
+        "residual_multiplier": [0.4],
+        "logits_scaling": [5.0],
         # These mean something inside the RoPE settings or in other architectures, and nothing here.
         "factor": [3.0],
         "attention_factor": [2.0],

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tiny import VOCABULARY, chain_logits, result
 
 from forerun import Engine, Recipe, Sampling, _core
-from forerun.backends.base import Rows
+from forerun.backends.base import PassSpec, Rows
 from forerun.drafting.base import Drafter
 from forerun.drafting.tracking import Tracker
 from forerun.engine.extras import Extras
@@ -78,7 +78,7 @@ def test_a_rows_logits_depend_only_on_its_path(target, weights, prefixes, thread
                     parents.append(rng.choice([len(known) - 2, rng.randrange(-1, len(known) - 1)]))
                     known[len(known) - 1] = (*known[parents[-1]], token)
                 work.append(Rows(cache, tokens, parents, len(tokens)))
-            for cache, known, logits in zip(caches, branches, shared.forward(work), strict=True):
+            for cache, known, (logits, _) in zip(caches, branches, shared.forward(work), strict=True):
                 row = rng.randrange(len(logits))
                 text = [*cache.tokens, *known[len(known) - 1 - len(logits) + row]]
                 assert logits[row].tobytes() == chain_logits(alone, text)[-1].tobytes()
@@ -212,6 +212,6 @@ def test_threads_can_share_an_engine(target, draft):
 def test_a_trimmed_head_keeps_the_logits_that_it_computes(target):
     model, wanted = backend(target, "q8", 2), np.zeros(VOCABULARY, bool)
     wanted[[3, 257]] = True
-    (logits,) = model.forward([Rows(model.open(()), [7], [-1], 1)], wanted)
+    ((logits, _),) = model.forward([Rows(model.open(()), [7], [-1], 1)], PassSpec(wanted=wanted))
     assert logits[0, wanted].tobytes() == chain_logits(model, [7])[0, wanted].tobytes()
     assert np.isneginf(logits[0, 32:256]).all()

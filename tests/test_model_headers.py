@@ -16,15 +16,18 @@ from tiny import FAMILIES, chain_logits, of_family, reference
 from tiny_gguf import Type, write_gguf
 
 from forerun import ForerunError
-from forerun.backends.native.decoder import find_stacks
-from forerun.models import families
-from forerun.models.config import PYTORCH_KEYS, check_causal, parse_config, parse_model_config
-from forerun.models.gguf import decoder
+from forerun.backends.native.traced_model import TracedModel
+from forerun.models.gguf import settings
 from forerun.models.gguf.header import read_gguf
+from forerun.models.gguf.tensor_names import with_transformers_names
+from forerun.models.model import check_causal
 from forerun.models.repository import Repository
 from forerun.models.safetensors_files import read_checkpoint
 from forerun.models.tensor_names import with_native_names
 from forerun.models.tensors import Checkpoint
+from forerun.nn import families
+from forerun.nn.families.llama import COMMON_KEYS, PYTORCH_KEYS
+from forerun.nn.layers import Attention
 
 
 def rewritten(path, change=lambda tensors: tensors, without=()):
@@ -106,7 +109,7 @@ def test_a_key_without_a_safe_default_is_not_guessed(tiny, tmp_path, key):
 
 def test_two_tensors_for_one_place_are_refused(target, tmp_path):
     extra = {"blk.0.post_attention_norm.weight": (np.ones(48, np.float32), Type.F32)}
-    with pytest.raises(ForerunError, match="a second, different"):
+    with pytest.raises(ForerunError, match=r"post_attention_norm\.weight. has no place"):
         load(rewritten(write_gguf(target, tmp_path / "model.gguf"), lambda tensors: tensors | extra))
 
 
@@ -147,7 +150,7 @@ ROPE_KEYS += ["short_factor", "attention_factor", "low_freq_factor", "high_freq_
 ROPE_KEYS += ["beta_fast", "beta_slow", "mscale", "mscale_all_dim"]
 FLAT_VALUES = SCALARS | st.lists(SCALARS, max_size=6)
 VALUES = st.recursive(FLAT_VALUES, lambda inner: st.dictionaries(st.sampled_from(ROPE_KEYS), inner), max_leaves=5)
-CONFIG_KEYS = {*families.COMMON_KEYS, *PYTORCH_KEYS, "text_config", "is_causal"}
+CONFIG_KEYS = {*COMMON_KEYS, *PYTORCH_KEYS, "text_config", "is_causal"}
 CONFIG_KEYS |= {key for family in families.FAMILIES.values() for key in family.keys}
 
 
@@ -156,10 +159,10 @@ def configs(tiny):
     return [json.loads((of_family(tiny, name) / "config.json").read_text()) for name in FAMILIES]
 
 
-def check_usable(config):
-    ropes = [layer.rope for layer in config.attention if layer.rope]
+def check_usable(family):
+    ropes = [attention.rope for attention in family.decoder().find(Attention) if attention.rope]
     assert all(np.isfinite([*rope.frequencies, rope.scale]).all() for rope in ropes)
-    assert min(config.context, config.layers, config.head_dim) >= 1
+    assert min(family.context(), family.layers, family.head_dim) >= 1
 
 
 @given(
@@ -171,7 +174,7 @@ def test_any_config_gives_a_shape_or_our_error(configs, index, changes, rope_cha
     config = configs[index] | {"rope_parameters": configs[index]["rope_parameters"] | rope_changes} | changes
     with suppress(ForerunError):
         check_causal(config)
-        check_usable(parse_model_config(config))
+        check_usable(families.from_model_config(config))
 
 
 @pytest.fixture(scope="module")
@@ -182,12 +185,15 @@ def gguf_files(tiny, tmp_path_factory):
 
 
 def open_gguf(metadata, tensors):
-    config = parse_config(decoder.as_config(metadata, tensors))
-    check_usable(config)
-    find_stacks(config, Checkpoint("model", [], decoder.renamed(metadata, tensors, config), is_gguf=True))
+    family = settings.family_from_header(metadata, tensors)
+    check_usable(family)
+    named = with_transformers_names(tensors, metadata["general.architecture"], family.decoder())
+    TracedModel(family.decoder(), Checkpoint("model", [], named, is_gguf=True))
 
 
-GGUF_KEYS = sorted({*decoder._SETTINGS, *decoder._ROPE_SETTINGS, *decoder._OTHER_APPLIED, *decoder._OFF})
+GGUF_KEYS = sorted(
+    {*settings._SETTINGS, *settings._ROPE_SETTINGS, *settings._OTHER_APPLIED, *settings._OFF, "rope.freq_base_swa"}
+)
 
 
 @given(
@@ -239,8 +245,8 @@ def scratch(target, tmp_path_factory):
 def open_safetensors(folder, data, index):
     (folder / "a.safetensors").write_bytes(data)
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    config = parse_model_config(json.loads((folder / "config.json").read_text()))
-    return find_stacks(config, with_native_names(read_checkpoint(Repository(folder)), tied=True))
+    config = families.from_model_config(json.loads((folder / "config.json").read_text()))
+    return TracedModel(config.decoder(), with_native_names(read_checkpoint(Repository(folder)), tied=True)).stacks
 
 
 def split_safetensors(target):
@@ -267,7 +273,7 @@ def test_any_safetensors_header_gives_a_model_or_our_error(target, scratch, plac
     encoded = json.dumps(header).encode()
     with suppress(ForerunError):
         data = damaged(len(encoded).to_bytes(8, "little") + encoded + weights, 8 + len(encoded), edits)
-        assert "embeddings" in open_safetensors(scratch, data, INDEX)
+        assert "model.embed_tokens.weight" in open_safetensors(scratch, data, INDEX)
 
 
 FILE_NAMES = st.sampled_from(["a", "b", "../a", "/a", "\0", "\ud800", "x" * 300, ""]).map("{}.safetensors".format)
@@ -276,12 +282,12 @@ FILE_NAMES = st.sampled_from(["a", "b", "../a", "/a", "\0", "\ud800", "x" * 300,
 @given(index=VALUES | st.fixed_dictionaries({"weight_map": VALUES | st.dictionaries(st.text(), FILE_NAMES | VALUES)}))
 def test_any_index_gives_a_model_or_our_error(target, scratch, index):
     with suppress(ForerunError):
-        assert "embeddings" in open_safetensors(scratch, b"".join(split_safetensors(target)), index)
+        assert "model.embed_tokens.weight" in open_safetensors(scratch, b"".join(split_safetensors(target)), index)
 
 
 def test_the_property_tests_start_from_models_that_load(target, scratch, configs, gguf_files):
-    assert "head" in open_safetensors(scratch, b"".join(split_safetensors(target)), INDEX)
+    assert "lm_head.weight" in open_safetensors(scratch, b"".join(split_safetensors(target)), INDEX)
     for config in configs:
-        check_usable(parse_model_config(config))
+        check_usable(families.from_model_config(config))
     for path in gguf_files:
         open_gguf(*read_gguf(path))

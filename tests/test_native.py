@@ -1,6 +1,5 @@
 """Packing, the weight cache, the thread pool, and the guards of the native module."""
 
-import contextlib
 import os
 import random
 import signal
@@ -74,7 +73,7 @@ def test_quantised_weights_are_cached_and_made_again_when_in_doubt(target, draft
 def test_no_arguments_crash_the_native_code():
     rng, outcomes = random.Random(0), {"ran": 0, "refused": 0, "played": 0}
     arena, pool = _core.Arena(2**20), _core.Pool(2)
-    store = _core.KvStore(_core.KvShape(Format.f16, 1, 1, 8), 2)
+    store = _core.KvStore(_core.KvShape(Format.f16, [(1, 8)]), 2)
 
     def number():
         return rng.choice([0, 0, 1, 1, 2, 3, 8, 8, 24, 64, -1, 2**31 - 1, -(2**31), 2**63, None, float("nan")])
@@ -89,67 +88,57 @@ def test_no_arguments_crash_the_native_code():
     def matrix():
         return _core.Matrix(arena, rng.choice([0, 1, number()]), rng.choice(list(Format)[:6]), rng.choice([8, 24]), 8)
 
-    def finish_and_run():
-        with contextlib.suppress(ValueError):
-            program.keep_outputs([0])
-        with contextlib.suppress(ValueError):
-            program.head(matrix(), 0, number())
-        segment = [[0, 1], 30, [-1, 0, 0], [1, 2, 3], 2]
-        segment[rng.randrange(5)] = rng.choice([number, numbers])()
-        program.run([(*segment, 0, 0)])
+    def columns():
+        sound = rng.choice([(0, 0, 8), (0, 0, 8), (1, 0, 24), (1, 8, 8), (2, 0, 16), (2, 8, 8)])
+        return _core.Columns(*(sound if rng.random() < 0.8 else (number(), number(), number())))
 
-    def value():
-        return rng.choice([rng.randrange(8), number()])
-
-    def finish_and_play():
-        with contextlib.suppress(ValueError, TypeError):
-            tape.finish([value()])
-        segment = [[0, 1], 30, [-1, 0, 0], [1, 2, 3], 2]
+    def run():
+        segment = [[0, 1], 30, [-1, 0, 0], [1, 2, 3], 2, 0, 0]
         if rng.random() < 0.5:
-            segment[rng.randrange(5)] = rng.choice([number, numbers])()
-        tape.run([(*segment, 0, 0)], [np.ones(24, np.float32), rng.choice([np.ones(72, np.float32), array()])])
+            segment[rng.randrange(7)] = rng.choice([number, numbers])()
+        segments = rng.choice([[tuple(segment)], [tuple(segment)], []])
+        graph.run(segments, [rng.choice([np.ones(24, np.float32), array()])], *rng.choice([(), (numbers(), numbers())]))
         outcomes["played"] += 1
 
     calls = [
-        lambda: _core.Tape(rng.choice([pool, None]), rng.choice([store, None]), numbers(), number()).input(number()),
-        lambda: tape.multiply(matrix(), value()),
-        lambda: rng.choice([tape.add, tape.times, tape.scale])(value(), value()),
-        lambda: rng.choice([tape.silu, tape.gelu, tape.keep_outputs])(value()),
-        lambda: tape.rms_norm(value(), numbers(), number()),
-        lambda: tape.add_bias(value(), numbers()),
-        lambda: tape.join([(value(), number(), number())] * rng.randrange(3)),
-        lambda: tape.attend(1, number(), number(), number(), number(), rng.random() < 0.5),
+        lambda: _core.Graph(rng.choice([pool, None]), rng.choice([store, None])).run([]),
+        lambda: _core.Graph(pool, None).write_kv(0, columns(), columns()),
+        lambda: rng.choice([graph.add, graph.times])(columns(), columns(), columns()),
+        lambda: rng.choice([graph.silu, graph.gelu, graph.copy])(columns(), columns()),
+        lambda: graph.buffer(rng.choice([-1, 0, 2**31 - 1])),
+        lambda: graph.stage(),
+        lambda: graph.embed(matrix(), columns()),
+        lambda: graph.linear(matrix(), columns(), columns()),
+        lambda: graph.scale(columns(), number(), columns()),
+        lambda: graph.add_bias(columns(), numbers(), columns()),
+        lambda: graph.rms_norm(columns(), numbers(), number(), columns()),
+        lambda: graph.glu(_core.Activation.gelu, columns(), columns(), columns()),
+        lambda: graph.rope(numbers(), number()),
+        lambda: graph.apply_rope(columns(), number(), number()),
+        lambda: graph.write_kv(number(), columns(), columns()),
+        lambda: graph.attend(number(), columns(), number(), number(), number(), rng.random() < 0.8, columns()),
+        lambda: graph.keep_outputs(numbers()),
+        lambda: graph.output_state(columns()),
+        lambda: graph.output_logits(matrix(), columns(), number(), number()),
         lambda: _core.Matrix(rng.choice([arena, None]), number(), Format.q4, number(), number()).unpack(number()),
         lambda: matrix().pack(number(), array(), rng.choice(list(Format))),
-        lambda: _core.KvStore(_core.KvShape(rng.choice(list(Format)), number(), number(), number()), number()),
-        lambda: _core.Program(rng.choice([pool, None]), rng.choice([store, None])).run([]),
+        lambda: _core.KvStore(_core.KvShape(rng.choice(list(Format)), [(number(), number())] * rng.randrange(3)), 1),
         lambda: store.compact(numbers(), number(), numbers()),
+        lambda: store.copy_page(number(), number()),
+        lambda: store.quantise_page(number()),
         lambda: _core.top_k(array(), number()),
         lambda: _core.softmax(array(), number()),
         lambda: _core.log_sum_exp(array(), number()),
         lambda: _core.truncate(array(), 1, 0.9, number(), *(rng.choice([0.5, number()]) for _ in range(3))),
         lambda: _core.add_noise(array(), number(), number(), number()),
         lambda: _core.read_memory(pool, _core.Arena(rng.choice([0, 1, 999])), number(), True),
-        lambda: program.embed(matrix(), number(), number()),
-        lambda: program.multiply([matrix()] * rng.randrange(3), number(), number()),
-        lambda: program.add_bias(numbers(), number()),
-        lambda: program.norm_heads(number(), numbers(), number()),
-        lambda: program.rotation(numbers(), number()),
-        lambda: store.copy_page(number(), number()),
-        lambda: program.rms_norm(number(), [1] * 8, number(), number()),
-        lambda: program.gate(number(), _core.Activation.gelu, number()),
-        lambda: program.add(number(), number()),
-        lambda: program.rotate(number(), number(), number()),
-        lambda: program.attend(1, number(), number(), number(), number(), number(), number()),
     ]
     for _ in range(300):
-        program = _core.Program(pool, store)
+        graph = _core.Graph(pool, store)
         for width in (8, 24, 16):
-            program.buffer(width)
-        tape = _core.Tape(pool, store, [1] * 4, 1)
-        for width in (8, 24):
-            tape.input(width)
-        for call in [*rng.choices(calls, k=140), *[finish_and_run, finish_and_play] * 10]:
+            graph.buffer(width)
+        graph.input(_core.Columns(0, 0, 8))
+        for call in [*rng.choices(calls, k=140), *[run] * 20]:
             try:
                 call()
                 outcomes["ran"] += 1

@@ -24,8 +24,8 @@ def spoil(backend, after, value=np.nan):
     usual = backend.forward
 
     def forward(work, *arguments, **keywords):
-        results = [logits.copy() for logits in usual(work, *arguments, **keywords)]
-        for rows, logits in zip(work, results, strict=True):
+        results = [result._replace(logits=result.logits.copy()) for result in usual(work, *arguments, **keywords)]
+        for rows, (logits, _) in zip(work, results, strict=True):
             inputs = rows.tokens[len(rows.tokens) - len(logits) :]
             logits[np.isin(inputs, after), SPOILT] = value
         return results
@@ -89,7 +89,7 @@ def test_nor_does_one_whose_keys_and_values_are_bad_on_pytorch(target):
     expected = Engine(target, "off").generate(PROMPT, sampling).token_ids
     engine = Engine(target, chain_of(Scripted([*PROMPT, *expected], ALWAYS)), backend="torch", threads=1)
     with torch.inference_mode():
-        embeddings = target_of(engine)._network.get_input_embeddings().weight
+        embeddings = target_of(engine).network.get_input_embeddings().weight
         embeddings[sorted(set(range(END)) - {*PROMPT, *expected})] = torch.nan
     assert [engine.generate(PROMPT, sampling).token_ids for _ in range(2)] == [expected] * 2
 
@@ -146,6 +146,6 @@ def test_a_ban_does_not_hide_a_nan_on_the_device(target, device):  # noqa: F811
     stream = engine.stream(PROMPT, Sampling(temperature=0, min_tokens=50))
     next(stream)
     with torch.inference_mode():
-        target_of(engine)._network.get_output_embeddings().weight[END] = torch.nan
+        target_of(engine).network.get_output_embeddings().weight[END] = torch.nan
     with pytest.raises(ForerunError, match=BOTH_CAUSES):
         next(stream)

@@ -54,7 +54,7 @@ def test_acceptance_rises_for_that_owner_alone_and_answers_stay(deep, drafter, a
     learner = Learner(open_models(deep, draft=drafter[1]), NAMED[drafter[0]], across_owners)
     before = accepted(learner, "a")
     assert not learner.work_while_idle()
-    monkeypatch.setattr(ModelStore, "_spare_memory", lambda _: -1)  # as when the weights took over half of it
+    monkeypatch.setattr(ModelStore, "spare_memory", lambda _: -1)  # as when the weights took over half of it
     ask(learner, prompts(100, 0), "a")
     work_while_idle(learner)
     own, others = accepted(learner, "a"), accepted(learner, "b")

@@ -98,7 +98,7 @@ def test_an_overflow_spoils_only_the_rows_that_see_it(tiny, tmp_path, projection
     np.testing.assert_allclose(whole[sound], reference_logits(reference(folder), tokens)[sound], atol=0.05)
     cache = backend.open(())
     for token, expected in zip(tokens, whole, strict=True):
-        (logits,) = backend.forward([Rows(cache, [token], [-1], 1)])
+        ((logits, _),) = backend.forward([Rows(cache, [token], [-1], 1)])
         backend.commit(cache, [token])
         np.testing.assert_array_equal(logits[0], expected)
 

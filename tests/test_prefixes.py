@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tiny import result
 
 from forerun import Engine, Sampling
-from forerun.backends.pages import PagedCaches
+from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.paged_kv import PagedKv
 from forerun.engine.extras import Extras
 
 SLOTS = 4
@@ -19,18 +20,18 @@ class Notebook(PagedCaches):
     """Each slot holds the whole text up to it, as a key and value depend on it."""
 
     def __init__(self, pages, idle):
-        super().__init__(pages, SLOTS, idle)
+        super().__init__(pages, SLOTS, idle, [PagedKv(self)])
         self.memory = [[None] * SLOTS for _ in range(pages)]
 
     def write(self, cache, tokens, owner):
-        if self.has_room(cache, len(tokens) + 1):
+        if self.reserve(cache, len(tokens) + 1):
             text = [*cache.tokens, *tokens, "rejected"]
             for slot in range(len(cache.tokens), len(text)):
                 self.memory[cache.pages[slot // SLOTS]][slot % SLOTS] = owner, text[: slot + 1]
             cache.pending_tokens, cache.pending_parents = tokens, list(range(-1, len(tokens) - 1))
             self.commit(cache, tokens)
 
-    def _copy_page(self, source, destination):
+    def copy_page(self, source, destination):
         self.memory[destination] = list(self.memory[source])
 
 
@@ -125,5 +126,5 @@ def test_one_owners_text_neither_drafts_for_another_nor_warms_its_caches(target,
 def test_pages_and_drafts_fit_the_budget(target, draft, budget):
     models = open_models(target, draft=draft, memory=budget)
     models.load_draft("q8")
-    pages = models.target.total_pages * (models._page_bytes + models._draft_page_bytes)
-    assert 0.8 * budget < pages + models.total_nodes * 258 * 4 * 2 <= budget
+    pages = models.load_target().total_pages * models.memory.page_bytes
+    assert 0.8 * budget < pages + models.memory.allotment.nodes * 258 * 4 * 2 <= budget

@@ -126,7 +126,7 @@ def test_embeddings_are_the_models(target, backend):
         reference(target).get_input_embeddings().weight.detach().numpy(),
     )
     embeddings = models.embeddings()
-    assert models.target
+    models.load_target()
     np.testing.assert_allclose(embeddings.rows([3, 257]), table[[3, 257]])
     np.testing.assert_allclose(embeddings.products([3, 257]), table[[3, 257]] @ table.T, atol=1e-5)
     np.testing.assert_allclose(embeddings.lengths, np.linalg.norm(table, axis=1), rtol=1e-5)

@@ -67,7 +67,7 @@ def check_ragged_trees(folder, device):
         work = [
             Rows(c, rng.choices(range(256), k=len(p)), p, min(4, len(p))) for c, p in zip(caches, parents, strict=True)
         ]
-        for (cache, tokens, parents, *_), logits in zip(work, backend.forward(work), strict=True):
+        for (cache, tokens, parents, *_), (logits, _) in zip(work, backend.forward(work), strict=True):
             paths = {-1: []}
             for node, parent in enumerate(parents):
                 paths[node] = [*paths[parent], tokens[node]]

@@ -21,14 +21,13 @@ from drafters import (
 )
 from engines import (
     add_requests,
+    all_pages_free,
     decoder_of,
-    draft_backends,
     drafter_of,
-    models_of,
     open_models,
+    rows_by_stage,
     run_queue_of,
     run_step,
-    target_of,
 )
 from tiny import Scripted, Text, result
 
@@ -39,10 +38,10 @@ from forerun.backends.torch import loader
 from forerun.cli.main import run
 from forerun.drafting.base import Outcome, Step
 from forerun.drafting.growth.thompson import Thompson
-from forerun.drafting.trained.reading import Reading
 from forerun.drafting.trained.source import Trained
+from forerun.drafting.trained.state_buffer import StateBuffer
+from forerun.nn.drafters import NETWORKS
 from forerun.recipes.named.method import best_first, chain, part
-from forerun.training.plan import NETWORKS
 from forerun.training.students.starts import continued_student
 
 PROMPTS = [PROMPT, [*PROMPT[:35], 5], [9], 6 * PROMPT, PROMPT[::-1]]
@@ -56,11 +55,9 @@ SAMPLINGS = [
 
 
 def nothing_is_held(engine):
-    models = models_of(engine)
-    backends = [models.target, *draft_backends(engine)]
-    readings = [own._readings for own in drafter_of(engine).walk() if isinstance(own, Trained)]
-    assert readings
-    return all(own.free_pages == own.total_pages for own in backends) and not any(readings)
+    sources = [part for part in drafter_of(engine).walk() if isinstance(part, Trained)]
+    assert sources
+    return all_pages_free(engine) and not any(source._progress for source in sources)
 
 
 @pytest.mark.parametrize("backend", ["native", "torch", "fixed shapes"])
@@ -74,7 +71,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
     text, seen = logits_in_the_engine(deep, folder, 4, "native" if backend == "native" else "torch")
 
     models = open_models(deep, draft=folder)
-    assert models.target
+    models.load_target()
     student, states = (
         continued_student(models.given.trained, models.model, models.loader, torch.empty(0)),
         states_by_transformers(deep, text),
@@ -88,7 +85,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
 @pytest.mark.parametrize("detach", [False, True])
 def test_hass_passes_no_gradient_back_through_a_guessed_state(deep, trained, detach):
     models, text = open_models(deep, draft=trained("eagle")), PROMPT + PROMPT[:9]
-    assert models.target
+    models.load_target()
     student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
     first, second = student.unroll(batch_of(text, states_by_transformers(deep, text)[-1]), 2, detach)
     (gradient,) = torch.autograd.grad(second.logits.sum(), first.state, materialize_grads=True)
@@ -117,13 +114,11 @@ def test_a_cached_prompt_or_a_batch_changes_no_guess(deep, trained, kind):
     assert (again.drafted_by, again.accepted_by) == (first.drafted_by, first.accepted_by)
 
 
-def test_the_target_goes_on_from_an_early_exits_states(deep, trained, monkeypatch):
-    engine, starts = Engine(deep, "kangaroo", trained("kangaroo")), []
-    backend = target_of(engine)
-    early = backend._early_layers
-    monkeypatch.setattr(backend, "_early_layers", lambda work: starts.append(early(work)) or starts[-1])
-    output = engine.generate(PROMPT, Sampling(temperature=0, min_tokens=12, max_tokens=12))
-    assert sum(start is not None for start in starts) >= output.stats.passes - 1
+def test_the_target_goes_on_from_an_early_exits_states(deep, trained):
+    engine = Engine(deep, Recipe(drafter=chain(part("trained"), 3)), trained("kangaroo"))
+    rows = rows_by_stage(engine)
+    stats = engine.generate(PROMPT, Sampling(temperature=0, min_tokens=12, max_tokens=12)).stats
+    assert rows[1] == rows[14] == len(PROMPT) + stats.passes + stats.drafted and stats.drafted > stats.passes
 
 
 def test_a_drafter_runs_without_pytorch(deep, trained):
@@ -238,13 +233,13 @@ def test_an_interrupt_while_drafting_leaves_other_requests_sound(deep, trained, 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_a_replaced_drafter_is_freed_at_once(deep, trained, backend):
     first = open_models(deep, backend=backend)
-    assert first.target
+    first.load_target()
     gc.disable()
     try:
         own, _ = first.with_draft(trained("eagle3"), lasting=False).load_trained("f32")
         own.load()
         cache = own.open([])
-        assert own.has_room(cache, 1)
+        assert own.reserve(cache, 1)
         own.step([Rows(cache, [1], [-1], 1)], np.ones((1, 3 * own.network.width), np.float32), 0)
         watched = weakref.ref(own)
         del own
@@ -254,13 +249,13 @@ def test_a_replaced_drafter_is_freed_at_once(deep, trained, backend):
 
 
 def test_waiting_states_are_bounded_and_never_doubled():
-    reading, rows = Reading(0, 0), np.arange(40, dtype=np.float32)[:, None]
+    buffer, rows = StateBuffer(0, 0), np.arange(40, dtype=np.float32)[:, None]
     for first, end in ((0, 10), (10, 12), (10, 15), (15, 30)):
-        reading.add(first, rows[first:end], most=16)
-    first, states = reading.take(leaving=1)
+        buffer.add(first, rows[first:end], most=16)
+    first, states = buffer.take(leaving=1)
     assert (first, states[:, 0].tolist()) == (12, list(range(12, 29)))
-    reading.add(35, rows[35:], most=16)
-    assert reading.take(leaving=0)[0] == 35
+    buffer.add(35, rows[35:], most=16)
+    assert buffer.take(leaving=0)[0] == 35
 
 
 def test_thompson_sampling_follows_acceptance():

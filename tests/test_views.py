@@ -9,17 +9,24 @@ import pytest
 import torch
 import transformers
 from drafters import ask_about_two_levels
-from engines import all_pages_free, drafter_of, load_target, models_of, open_models, run_queue_of, target_of
+from engines import (
+    all_pages_free,
+    drafter_of,
+    load_target,
+    models_of,
+    open_models,
+    rows_by_stage,
+    run_queue_of,
+)
 from tiny import REAL_MODEL, Text, of_family, reference, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
-from forerun.backends.base import Rows
-from forerun.backends.native import decoder
-from forerun.backends.native.sketch import View
+from forerun.backends.base import PassSpec, Rows, View
 from forerun.backends.native.views import Views
 from forerun.drafting.base import DraftQuery
 from forerun.drafting.views.programme import best_layers_to_skip
 from forerun.drafting.views.search import SkipSearch
+from forerun.nn.layers import Module
 from forerun.recipes.catalogue import GROUPS
 from forerun.recipes.named.method import best_first, chain, part
 
@@ -54,7 +61,7 @@ def views_of(folder, view=None):
     models = open_models(folder)
     views = models.views()
     views.reserve(view or View())
-    assert models.target
+    models.load_target()
     views.load(view or View())
     return views
 
@@ -74,14 +81,13 @@ def continued(model, skipped=(), change_cache=lambda layer: None, mask=None):
 
 
 def through(views, view):
-    with views.fork(TEXT[:-3], 3, "") as fork:
-        views.sketch(fork, view)
-        return views.glance([(fork, TEXT[-3:])], view)
+    with views.cache_of(TEXT[:-3], 3, "") as fork:
+        return views.try_out([(fork, TEXT[-3:])], view)
 
 
 @pytest.mark.parametrize("view", [View(frozenset([0, 3, 4, 5, 10])), View(frozenset([11])), View(exit=2)])
 def test_skipping_matches_transformers(deep, view):
-    skipped = set(range(2 * LAYERS)) - set(view.sublayers(LAYERS))
+    skipped = view.skipped | set(range(2 * (view.exit or LAYERS), 2 * LAYERS))
     np.testing.assert_allclose(through(views_of(deep), view), continued(reference(deep), skipped), atol=2e-4)
 
 
@@ -105,20 +111,20 @@ def test_the_coarse_cache_has_four_bits_by_channel_for_keys_and_by_token_for_val
             layer.values[:, :, page] = coarse(layer.values[:, :, page].unflatten(3, (2, 32)), 4).flatten(3)
 
     folder = tiny(head_dim=64, initializer_range=0.1)
-    view = View(coarse_cache=True)
+    view = View(quantised_kv=True)
     logits, exact = through(views_of(folder, view), view), continued(reference(folder))
     assert np.abs(logits - continued(reference(folder), change_cache=change)).max() < np.abs(logits - exact).max() / 20
 
 
 def test_the_coarse_weights_are_those_of_q4(deep):
-    view = View(coarse_weights=True)
+    view = View(quantised_weights=True)
     views, text = views_of(deep, view), TEXT[:1]
-    with views.fork([], 1, "") as fork:
-        logits = views.glance([(fork, text)], view)
-        assert np.abs(logits - views.glance([(fork, text)], View())).max() > 0.3
+    with views.cache_of([], 1, "") as fork:
+        logits = views.try_out([(fork, text)], view)
+        assert np.abs(logits - views.try_out([(fork, text)], View())).max() > 0.3
     q4 = load_target(deep, weights="q4")
     np.testing.assert_allclose(
-        logits, q4.forward([Rows(q4.open(()), text, [-1], 1)])[0], atol=0.06
+        logits, q4.forward([Rows(q4.open(()), text, [-1], 1)])[0].logits, atol=0.06
     )  # its cache is float16
 
 
@@ -128,12 +134,14 @@ def test_hidden_states_match_transformers(tiny, family):
     model, backend = reference(folder), load_target(folder)
     with torch.no_grad():
         expected = model(torch.tensor([TEXT[:20]]), output_hidden_states=True).hidden_states
-        ((logits, states),) = backend.inspect(
-            [Rows(backend.open(()), TEXT[:20], range(-1, 19), 1)], range(len(expected))
+        ((logits, states),) = backend.forward(
+            [Rows(backend.open(()), TEXT[:20], range(-1, 19), 1)], PassSpec(range(len(expected)))
         )
         np.testing.assert_allclose(states[:-1], torch.cat(expected[:-1]), atol=2e-3)
         np.testing.assert_allclose(model.model.norm(torch.tensor(states[-1])), expected[-1][0], atol=2e-3)
-    assert logits.tobytes() == backend.forward([Rows(backend.open(()), TEXT[:20], range(-1, 19), 1)])[0].tobytes()
+    assert (
+        logits.tobytes() == backend.forward([Rows(backend.open(()), TEXT[:20], range(-1, 19), 1)])[0].logits.tobytes()
+    )
 
 
 MIXED = [
@@ -164,16 +172,8 @@ def test_views_never_change_the_answer(deep, recipe, memory, monkeypatch):
 
 
 def test_verification_repeats_none_of_an_early_exits_work(deep):
-    engine, rows = Engine(deep, Recipe(drafter=chain(part("view", exit=0.5), 3))), [0] * (2 * LAYERS + 2)
-    backend = target_of(engine)
-
-    class Counting:
-        def run(self, segments, wanted, main, stages=(), states=None, taps=(), program=backend.program):
-            for stage in stages or range(len(rows)):
-                rows[stage] += sum(len(segment[3]) for segment in segments)
-            return program.run(segments, wanted, main, stages, states, taps)
-
-    backend.program = Counting()
+    engine = Engine(deep, Recipe(drafter=chain(part("view", exit=0.5), 3)))
+    rows = rows_by_stage(engine)
     stats = engine.generate([5], LONG).stats
     assert rows[1] == rows[2 * LAYERS] == 1 + stats.passes + stats.drafted and stats.drafted > stats.passes
 
@@ -196,10 +196,10 @@ IDLE = frozenset([4, 5, 8, 9])
 
 def test_the_programme_finds_the_layers_that_do_nothing(idle):
     views = views_of(idle)
-    with views.fork(TEXT[:40], 3, "") as fork:
-        ((_, states),) = views.backend.inspect([Rows(fork, TEXT[40:41], [-1], 0)], range(LAYERS + 1))
+    with views.cache_of(TEXT[:40], 3, "") as fork:
+        ((_, states),) = views.backend.forward([Rows(fork, TEXT[40:41], [-1], 0)], PassSpec(range(LAYERS + 1)))
         views.backend.commit(fork, ())
-        views.backend.has_room(fork, 3)
+        views.backend.reserve(fork, 3)
         assert best_layers_to_skip(views, fork, states[:, 0], 2) == (2, 4)
     stats = Engine(idle, Recipe(drafter=chain(part("programmed-skips", skip=1 / 3), 4))).generate(TEXT, LONG).stats
     assert stats.accepted == stats.drafted > 60
@@ -282,7 +282,7 @@ def test_auto_goes_on_if_the_copy_cannot_be_made(monkeypatch):
 
 
 def test_pricing_the_views_does_not_recount_the_weights(deep, monkeypatch):
-    shapes, calls = decoder.matrix_shapes, []
-    monkeypatch.setattr(decoder, "matrix_shapes", lambda config: calls.append(config) or shapes(config))
+    find, calls = Module.find, []
+    monkeypatch.setattr(Module, "find", lambda module, kind: calls.append(kind) or find(module, kind))
     Engine(deep)
-    assert 0 < len(calls) < 20
+    assert 0 < len(calls) < 10 * LAYERS

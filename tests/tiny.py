@@ -24,6 +24,7 @@ _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
 _LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.5, 3], "long_factor": [9, 9, 9]}
 _GEMMA = {"head_dim": 20, "query_pre_attn_scalar": 20, "sliding_window": 16}
 _LINEAR = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
+_GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22, "logits_scaling": 3}
 # A name, the family, and its settings.
 FAMILIES = {
     "Llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -41,6 +42,7 @@ FAMILIES = {
     "Gemma 2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 5.0, "final_logit_softcapping": 6.0}),
     "Gemma 3": ("gemma3_text", {**_GEMMA, "num_hidden_layers": 6, "rope_parameters": _LINEAR}),
     "SmolLM3": ("smollm3", {"num_hidden_layers": 4}),
+    "Granite": ("granite", _GRANITE),
 }
 
 
@@ -111,7 +113,7 @@ def reference_logits(model, tokens):
 
 def chain_logits(backend, tokens):
     cache = backend.open(())
-    (logits,) = backend.forward([Rows(cache, tokens, range(-1, len(tokens) - 1), len(tokens))])
+    ((logits, _),) = backend.forward([Rows(cache, tokens, range(-1, len(tokens) - 1), len(tokens))])
     backend.close(cache)
     return logits
 

@@ -45,7 +45,7 @@ def write_gguf(folder, path, kinds=(Type.F32,), dequantised=None, tensors_in_a_f
     for key, values in sorted(tensors.items()):
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         order = np.arange(len(values))
-        if architecture in ("llama", "smollm3") and name.split(".")[-2] in ("attn_q", "attn_k"):
+        if architecture in ("llama", "smollm3", "granite") and name.split(".")[-2] in ("attn_q", "attn_k"):
             order = order.reshape(-1, 2, head_dim // 2).swapaxes(1, 2).reshape(-1)
         if values.ndim == 1:
             writer.add_tensor(name, values[order] + np.float32("gemma" in architecture and "norm" in name))
@@ -78,6 +78,11 @@ def _write_shape(writer, config, head_dim, rotary):
     for key in ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping"):
         if config.get(key):
             getattr(writer, f"add_{key}")(config[key])
+    if config["model_type"] == "granite":
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])

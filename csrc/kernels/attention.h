@@ -52,21 +52,23 @@ class TileAttention {
   }
 
   // Widens a block into the first-level cache, where the float32 kernel reads it. The page's keys come first.
-  void multiply_coarse(int page, int block, const float* inputs, float* out, bool resume) {
-    const auto at = [&](int page) { return job_.coarse_head + job_.pages[page] * job_.coarse_page_blocks + block; };
-    const CoarseBlock& coarse = *at(page);
-    const char* next = (const char*)at(smaller(page + 2, job_.coarse_pages - 1));
-    for (size_t line = 0; line < sizeof coarse; line += kLine) __builtin_prefetch(next + line);
+  void multiply_quantised(int page, int block, const float* inputs, float* out, bool resume) {
+    const auto at = [&](int page) {
+      return job_.quantised_head + job_.pages[page] * job_.quantised_page_blocks + block;
+    };
+    const QuantisedKvBlock& source = *at(page);
+    const char* next = (const char*)at(smaller(page + 2, job_.quantised_pages - 1));
+    for (size_t line = 0; line < sizeof source; line += kLine) __builtin_prefetch(next + line);
     alignas(kLine) float steps[kBlock], lows[kBlock], wide[kBlock][kPanel];
     FORERUN_UNROLL for (int lane = 0; lane < kBlock; lane += kLanes) {
-      store(steps + lane, load_halves((const uint8_t*)(coarse.steps + lane)));
-      store(lows + lane, load_halves((const uint8_t*)(coarse.lows + lane)));
+      store(steps + lane, load_halves((const uint8_t*)(source.steps + lane)));
+      store(lows + lane, load_halves((const uint8_t*)(source.lows + lane)));
     }
     for (int group = 0; group < kBlock / 8; ++group) {
       FORERUN_UNROLL for (int nibble = 0; nibble < 8; ++nibble) {
         const int row = 8 * group + nibble;
         FORERUN_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-          const Words levels = load<Words>(coarse.levels[group] + lane) >> 4 * nibble & 15;
+          const Words levels = load<Words>(source.levels[group] + lane) >> 4 * nibble & 15;
           store(wide[row] + lane, fma(to_floats((Ints)levels), splat(steps[row]), splat(lows[row])));
         }
       }
@@ -89,9 +91,9 @@ class TileAttention {
   void score(int pages) {
     for (int page = first_page_; page < pages; ++page) {
       const uint8_t* next = page + 1 < pages ? keys(page + 1) : values(first_page_);
-      if (page >= job_.coarse_pages) multiply(keys(page), queries_, blocks_, scores_ + page * run_, false, next);
-      for (int block = 0; page < job_.coarse_pages && block < blocks_; ++block)
-        multiply_coarse(page, block, queries_ + block * run_, scores_ + page * run_, block > 0);
+      if (page >= job_.quantised_pages) multiply(keys(page), queries_, blocks_, scores_ + page * run_, false, next);
+      for (int block = 0; page < job_.quantised_pages && block < blocks_; ++block)
+        multiply_quantised(page, block, queries_ + block * run_, scores_ + page * run_, block > 0);
       if (job_.cap) soft_cap(scores_ + page * run_, int(run_), job_.scale, job_.cap);
     }
   }
@@ -114,8 +116,8 @@ class TileAttention {
     for (int page = first_page_; page < pages; ++page) {
       const uint8_t* next = values(smaller(page + 1, last_page));
       for (int block = 0; block < blocks_; ++block) {
-        if (page < job_.coarse_pages)
-          multiply_coarse(page, blocks_ + block, scores_ + page * run_, mixed_ + block * run_, page > first_page_);
+        if (page < job_.quantised_pages)
+          multiply_quantised(page, blocks_ + block, scores_ + page * run_, mixed_ + block * run_, page > first_page_);
         else
           multiply(values(page) + block * block_bytes_, scores_ + page * run_, 1, mixed_ + block * run_,
                    page > first_page_, next + block * block_bytes_);

@@ -47,18 +47,25 @@ FORERUN_INLINE void quantise_block(const float* values, int bias, bool halves, B
   out->offsets[1] = -bias * (sum - first);
 }
 
-static void stage_row(const Product& product, int row, const float* values) {
+static void stage_row(const Product& product, int row, const float* values, int count) {
   const Tiling tiling(product);
   const int tile = tiling.tile_of(row);
   const size_t step = tiling.size(tile);
   void* out = staged_inputs(product, tiling, tile, 0, row - tiling.first_row(tile));
-  const int bias = product.format == Format::q8 ? ByteDot::kBias : level_bias(product.format);
-  for (int block = 0; block < product.blocks; ++block, values += kBlock) {
-    if (is_quantised(product.format))
-      quantise_block(values, bias, product.format == Format::q6k, (ByteBlock*)out + block * step);
+  const bool is_integer = is_quantised(product.format), by_halves = has_half_scales(product.format);
+  const int bias = bits_of(product.format) == 8 ? ByteDot::kBias : traits(product.format).level_bias;
+  const auto stage_block = [&](int block, const float* inputs) {
+    if (is_integer)
+      quantise_block(inputs, bias, by_halves, (ByteBlock*)out + block * step);
     else
-      __builtin_memcpy((float*)out + block * step * kBlock, values, kBlock * sizeof(float));
-  }
+      __builtin_memcpy((float*)out + block * step * kBlock, inputs, kBlock * sizeof(float));
+  };
+  // What lies past the last input belongs to another value, so a last block that is not full is padded with zeros.
+  const int whole_blocks = count / kBlock;
+  float padded[kBlock] = {};
+  __builtin_memcpy(padded, values + whole_blocks * kBlock, count % kBlock * sizeof(float));
+  for (int block = 0; block < product.blocks; ++block)
+    stage_block(block, block < whole_blocks ? values + block * kBlock : padded);
 }
 
 // The panels to compute are counted from 0; this gives one's place in the matrix.

@@ -8,18 +8,17 @@
 #include <random>
 
 #include "../dispatch.h"
+#include "../graph.h"
 #include "../half.h"
-#include "../program.h"
 #include "../sampling.h"
 #include "../suffix_index.h"
-#include "../tape.h"
 
 using namespace forerun;
 
 namespace {
 
 // None is a multiple of a panel, so padding is exercised everywhere. The MLP is longer than one stretch.
-constexpr int kVocabulary = 75, kHidden = 40, kMlp = 530, kHeads = 4, kKvHeads = 2, kHeadDim = 36, kLayers = 2;
+constexpr int kVocabulary = 75, kHidden = 40, kMlp = 530, kHeads = 4, kHeadDim = 36, kLayers = 2;
 
 std::mt19937 generator;
 uint64_t digest;
@@ -48,47 +47,54 @@ Matrix random_matrix(Format format, int channels, int inputs) {
   return matrix;
 }
 
+Columns new_buffer(Graph& graph, int width) { return {graph.buffer(width), 0, width}; }
+
 struct Model {
   std::shared_ptr<KvStore> store;
-  Program program;
+  Graph graph;
 
+  // The second layer has one KV head where the first has two.
   Model(Format format, int threads)
       : store(std::make_shared<KvStore>(
-            KvShape{format == Format::f32 ? format : Format::f16, kLayers, kKvHeads, kHeadDim}, 5)),
-        program(std::make_shared<Pool>(threads), store) {
-    const int rotation = program.rotation(random_floats(kHeadDim / 2 - 3, 1), 1.1f);
-    const int qkv_width = (kHeads + 2 * kKvHeads) * kHeadDim;
-    const int residual = program.buffer(kHidden), normed = program.buffer(kHidden), qkv = program.buffer(qkv_width);
-    const int attended = program.buffer(kHeads * kHeadDim);
-    const int gate_up = program.buffer(2 * kMlp), gated = program.buffer(kMlp);
-    program.embed(random_matrix(format, kVocabulary, kHidden), 2, residual);
+            KvShape{format == Format::f32 ? format : Format::f16, {{2, kHeadDim}, {1, kHeadDim}}}, 5)),
+        graph(std::make_shared<Pool>(threads), store) {
+    const int rope = graph.rope(random_floats(kHeadDim / 2 - 3, 1), 1.1f);
+    const Columns hidden = new_buffer(graph, kHidden), normed = new_buffer(graph, kHidden);
+    const Columns attended = new_buffer(graph, kHeads * kHeadDim), gate_up = new_buffer(graph, 2 * kMlp);
+    const Columns gates{gate_up.buffer, 0, kMlp}, ups{gate_up.buffer, kMlp, kMlp};
+    graph.embed(random_matrix(format, kVocabulary, kHidden), hidden);
+    graph.scale(hidden, 2, hidden);
     for (int layer = 0; layer < kLayers; ++layer) {
-      program.stage();
-      program.rms_norm(residual, random_floats(kHidden, 2), 1e-5f, normed);
-      program.multiply({random_matrix(format, 64, kHidden), random_matrix(format, qkv_width - 64, kHidden)}, normed,
-                       qkv);
-      program.add_bias(random_floats(qkv_width, 1), qkv);
-      program.norm_heads(qkv, random_floats(kHeads * kHeadDim, 2), 1e-5f);
-      program.rotate(qkv, kHeads + kKvHeads, rotation);
-      program.attend(qkv, layer, kHeads, 0.3f, layer * 2.f, layer * 21, attended);
-      program.multiply({random_matrix(format, 2 * kMlp, kHeads * kHeadDim)}, attended, gate_up);
-      program.gate(gate_up, Activation(layer), gated);
-      program.multiply({random_matrix(format, kHidden, kMlp)}, gated, normed);
-      program.add(normed, residual);
+      const int kv_width = store->shape().layers[layer].heads * kHeadDim;
+      const Columns qkv = new_buffer(graph, attended.width + 2 * kv_width), queries{qkv.buffer, 0, attended.width};
+      const Columns keys{qkv.buffer, queries.width, kv_width}, values{qkv.buffer, queries.width + kv_width, kv_width};
+      graph.stage();
+      graph.rms_norm(hidden, random_floats(kHidden, 2), 1e-5f, normed);
+      graph.linear(random_matrix(format, 64, kHidden), normed, {qkv.buffer, 0, 64});
+      graph.linear(random_matrix(format, qkv.width - 64, kHidden), normed, {qkv.buffer, 64, qkv.width - 64});
+      graph.add_bias(qkv, random_floats(qkv.width, 1), qkv);
+      graph.rms_norm(queries, random_floats(kHeadDim, 2), 1e-5f, queries);
+      for (Columns heads : {queries, keys}) graph.apply_rope(heads, kHeadDim, rope);
+      graph.write_kv(layer, keys, values);
+      graph.attend(layer, queries, {0.3f, layer * 2.f, layer * 21, true}, attended);
+      graph.linear(random_matrix(format, 2 * kMlp, attended.width), attended, gate_up);
+      graph.glu(Activation(layer), gates, ups, gates);
+      graph.linear(random_matrix(format, kHidden, kMlp), gates, normed);
+      graph.add(hidden, normed, hidden);
     }
-    program.stage();
-    program.keep_outputs({residual});
-    program.head(random_matrix(format, kVocabulary, kHidden), residual, 9);
+    graph.stage();
+    graph.keep_outputs({hidden.buffer});
+    graph.output_logits(random_matrix(format, kVocabulary, kHidden), hidden, 0.5f, 9);
   }
 
-  Logits chain(const std::vector<int32_t>& pages, const std::vector<int32_t>& text, int first, int count) {
+  Floats2d chain(const std::vector<int32_t>& pages, const std::vector<int32_t>& text, int first, int count) {
     Segment segment{pages, first, std::vector<int32_t>(count), {&text[first], &text[first] + count}, count};
     std::iota(segment.parents.begin(), segment.parents.end(), -1);
-    return program.run({segment}, {}, nullptr);
+    return graph.run({{segment}}).logits;
   }
 };
 
-bool same_rows(const Logits& a, size_t a_row, const Logits& b, size_t b_row, size_t rows = 1) {
+bool same_rows(const Floats2d& a, size_t a_row, const Floats2d& b, size_t b_row, size_t rows = 1) {
   return std::memcmp(&a.values[a_row * a.width], &b.values[b_row * b.width], rows * a.width * sizeof(float)) == 0;
 }
 
@@ -99,7 +105,7 @@ void check_passes(Format format) {
   Model threaded(format, 3);
   std::vector<int32_t> text(93);
   for (int32_t& token : text) token = generator() % kVocabulary;
-  const Logits whole = alone.chain({0, 1, 2}, text, 0, 93);
+  const Floats2d whole = alone.chain({0, 1, 2}, text, 0, 93);
   for (size_t at = 0; at < whole.rows * whole.width; ++at) expect(std::isfinite(whole.values[at]), "finite logits");
   absorb(whole.values.get(), whole.rows * whole.width * sizeof(float));
 
@@ -111,7 +117,8 @@ void check_passes(Format format) {
 
   // The true text hides among siblings, across a page boundary, beside another sequence.
   const Segment tree{pages, 61, {-1, 0, 0, 1, 2, 2, 5}, {text[61], 1, text[62], 2, 3, text[63], text[64]}, 7};
-  const Logits both = threaded.program.run({{{1}, 0, {-1}, {text[0]}, 1}, tree}, {}, nullptr);
+  const Segment first_token{{1}, 0, {-1}, {text[0]}, 1};
+  const Floats2d both = threaded.graph.run({{first_token, tree}}).logits;
   expect(same_rows(both, 0, whole, 0) && same_rows(both, 3, whole, 62) && same_rows(both, 7, whole, 64),
          "a tree's rows equal the chain's");
   threaded.store->compact(pages, 61, {61, 63, 66, 67});
@@ -119,20 +126,21 @@ void check_passes(Format format) {
 
   bool wanted[kVocabulary] = {};
   wanted[70] = true;
-  const Logits trimmed = threaded.program.run({{{1}, 0, {-1}, {text[0]}, 1}}, wanted, nullptr);
+  const Floats2d trimmed = threaded.graph.run({.segments = {first_token}, .wanted = wanted}).logits;
   expect(trimmed.values[70] == whole.values[70] && std::isinf(trimmed.values[0]), "a trimmed head");
 
   Segment rest{{0, 1, 2}, 90, {-1, 0, 1}, {&text[90], &text[90] + 3}, 0};
-  const Logits early = alone.program.run({rest}, {}, nullptr, {{0, 1}, {}, {1}});
+  const Floats2d early = alone.graph.run({.segments = {rest}, .stages = {0, 1}, .taps = {1}}).taps;
   rest.outputs = 2;
-  const Logits late = alone.program.run({rest}, {}, nullptr, {{2, 3}, {early.states.get(), 3 * kHidden}, {3}});
+  const std::span<const float> states(early.values.get(), 3 * kHidden);
+  const Floats2d late = alone.graph.run({.segments = {rest}, .inputs = {states}, .stages = {2, 3}, .taps = {3}}).logits;
   expect(same_rows(late, 0, whole, 91, 2), "a pass in two parts equals the whole");
 
-  for (int page : {0, 1}) alone.store->coarsen(page);
-  rest.coarse_pages = 2;
+  for (int page : {0, 1}) alone.store->quantise_page(page);
+  rest.quantised_pages = 2;
   rest.left_out = 64;
-  const Logits coarse = alone.program.run({rest}, {}, nullptr);
-  absorb(coarse.values.get(), coarse.rows * coarse.width * sizeof(float));
+  const Floats2d cheap = alone.graph.run({{rest}}).logits;
+  absorb(cheap.values.get(), cheap.rows * cheap.width * sizeof(float));
 }
 
 // Blocks of random bytes, small enough that every scale is finite, against the weights that they unpack to.
@@ -140,18 +148,18 @@ void check_gguf_blocks(Format format) {
   constexpr int inputs = 5 * kSuperblock * kBlock, rows = 14;
   Matrix matrix(std::make_shared<Arena>(Matrix::bytes_for(format, kVocabulary, inputs)), 0, format, kVocabulary, inputs,
                 generator() % 2);
-  std::vector<uint8_t> blocks(kVocabulary * gguf_row_bytes(format, inputs / kBlock));
+  std::vector<uint8_t> blocks(kVocabulary * stored_bytes(format, inputs));
   for (size_t at = 0; at < blocks.size(); ++at) blocks[at] = generator() & (at % 2 ? 0xbf : 0xff);
   matrix.pack(0, blocks, format);
-  Program program(std::make_shared<Pool>(2), std::make_shared<KvStore>(KvShape{Format::f16, 1, 1, 2}, 1));
-  const int buffer = program.buffer(inputs);
-  program.embed(matrix, 1, buffer);
-  program.keep_outputs({buffer});
-  program.head(matrix, buffer, 0);
+  Graph graph(std::make_shared<Pool>(2), nullptr);
+  const Columns embedded = new_buffer(graph, inputs);
+  graph.embed(matrix, embedded);
+  graph.output_logits(matrix, embedded, 1, 0);
   const auto run = [&](int count) {
-    return program.run({{{0}, 0, std::vector<int32_t>(count, -1), std::vector<int32_t>(count, 7), count}}, {}, nullptr);
+    const Segment segment{{}, 0, std::vector<int32_t>(count, -1), std::vector<int32_t>(count, 7), count};
+    return graph.run({{segment}}).logits;
   };
-  const Logits alone = run(1);
+  const Floats2d alone = run(1);
   std::vector<float> weights(inputs);
   matrix.unpack(7, weights.data());
   const double square = std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.);
@@ -162,11 +170,11 @@ void check_gguf_blocks(Format format) {
 
 void check_sampling() {
   for (size_t size : {1, 15, 33, 1000}) {
-    std::vector<float> logits = random_floats(size, 9), law(size);
-    softmax(logits, 0.7f, law.data());
-    expect(std::abs(std::accumulate(law.begin(), law.end(), 0.) - 1) < 1e-5, "a law sums to one");
-    active_kernels().take_logarithms(law.data(), int(size));
-    absorb(law.data(), size * sizeof(float));
+    std::vector<float> logits = random_floats(size, 9), probs(size);
+    softmax(logits, 0.7f, probs.data());
+    expect(std::abs(std::accumulate(probs.begin(), probs.end(), 0.) - 1) < 1e-5, "a distribution sums to one");
+    active_kernels().take_logarithms(probs.data(), int(size));
+    absorb(probs.data(), size * sizeof(float));
     const double total = log_sum_exp(logits, 1);
     absorb(&total, sizeof total);
     const std::vector<int32_t> best = top_k(logits, 20);
@@ -201,32 +209,36 @@ void check_suffix_index() {
   }
 }
 
-// Sizes that fill no block, a call that only stores, and a block whose rows see each other.
-void check_tape() {
+// Sizes that fill no block, a graph that only writes KV, and attention that is not causal.
+void check_drafter_ops() {
   constexpr int kInputs = 45, kChannels = 70, kHead = 6, kRows = 3;
-  const auto store = std::make_shared<KvStore>(KvShape{Format::f16, 1, 1, kHead}, 1);
-  Tape storing(std::make_shared<Pool>(2), store, {{1, 0.1f, 0.01f}, 1});
-  Tape tape(std::make_shared<Pool>(2), store, {{1, 0.1f, 0.01f}, 1});
-  std::vector<float> values(kChannels * kInputs);
-  for (float& value : values) value = float(int(generator() % 201) - 100) / 100;
-  const auto first = [&](size_t count) { return std::span<const float>(values.data(), count); };
-  Matrix matrix(std::make_shared<Arena>(Matrix::bytes_for(Format::q8, kChannels, kInputs)), 0, Format::q8, kChannels,
-                kInputs, true);
-  matrix.pack(0, {(const uint8_t*)values.data(), values.size() * sizeof(float)}, Format::f32);
+  const auto pool = std::make_shared<Pool>(2);
+  const auto store = std::make_shared<KvStore>(KvShape{Format::f16, {{1, kHead}}}, 1);
+  const std::vector<float> values = random_floats(kRows * kInputs, 1);
 
-  storing.attend(storing.input(2 * kHead), 0, 0, {1, 0, 0}, false);
-  storing.finish({});
-  storing.run({{{0}, 0, {-1, 0, 1}, {0, 0, 0}, 0}}, {first(kRows * 2 * kHead)});
+  Graph writing(pool, store);
+  const Columns context = new_buffer(writing, kHead);
+  writing.input(context);
+  writing.write_kv(0, context, context);
+  writing.run({{{{0}, 0, {-1, 0, 1}, {0, 0, 0}, 0}}, {{values.data(), kRows * kHead}}});
 
-  const int normed = tape.rms_norm(tape.input(kInputs), {values.begin(), values.begin() + kInputs / 3}, 1e-6f);
-  const int product = tape.add_bias(tape.multiply(matrix, normed), {values.begin(), values.begin() + kChannels});
-  const int gated = tape.add(tape.times(tape.silu(product), product), tape.scale(product, 0.5f));
-  const int qkv = tape.join({{gated, 1, 3 * kHead}, {normed, kInputs - kHead, kHead}});
-  const int mixed = tape.keep_outputs(tape.attend(qkv, 0, 2, {1, 0, 5}, true));
-  tape.finish({mixed, tape.gelu(mixed)});
-  const std::vector<Rows> results = tape.run({{{0}, kRows, {-1, 0, 1}, {0, 0, 0}, 2}}, {first(kRows * kInputs)});
-  expect(results[1].count == 2 && results[1].width == 2 * kHead, "a tape gives its outputs");
-  absorb(results[0].values.get(), 4 * kHead * sizeof(float));  // the other has the system's erfc
+  Graph graph(pool, store);
+  const Columns in = new_buffer(graph, kInputs), product = new_buffer(graph, kChannels);
+  const Columns gated = new_buffer(graph, kChannels), mixed = new_buffer(graph, 2 * kHead);
+  const Columns keys{product.buffer, 3, kHead};
+  graph.input(in);
+  graph.rms_norm(in, random_floats(kInputs / 3, 1), 1e-6f, in);
+  graph.linear(random_matrix(Format::q8, kChannels, kInputs), in, product);
+  graph.silu(product, gated);
+  graph.times(gated, product, gated);
+  graph.copy({in.buffer, kInputs - kHead, kHead}, keys);
+  graph.write_kv(0, keys, {gated.buffer, 1, kHead});
+  graph.attend(0, {gated.buffer, 9, 2 * kHead}, {1, 0, 5, false}, mixed);
+  graph.gelu(gated, gated);  // not absorbed, since it has the system's erfc
+  graph.output_state(mixed);
+  const Floats2d state = graph.run({{{{0}, kRows, {-1, 0, 1}, {0, 0, 0}, 2}}, {values}}).state;
+  expect(state.rows == 2 && state.width == 2 * kHead, "a graph gives the state of its output rows");
+  absorb(state.values.get(), 4 * kHead * sizeof(float));
 }
 
 // Arguments are changed at random. Each call must either run or throw.
@@ -237,14 +249,15 @@ void check_bad_arguments() {
   for (int round = 0; round < 300; ++round) {
     Segment segment{{0, 1}, 30, {-1, 0, 0}, {1, 2, 3}, 2};
     std::vector<int32_t> kept = {30, 32};
-    Route route{{0, 1, 3}, {}, {1}};
+    Call call{.stages = {0, 1, 3}, .taps = {1}};
     int32_t* fields[] = {
-        &segment.pages[1], &segment.committed, &segment.parents[2],   &segment.tokens[0], &segment.outputs, &kept[0],
-        &kept[1],          &segment.left_out,  &segment.coarse_pages, &route.stages[1],   &route.taps[0]};
+        &segment.pages[1], &segment.committed, &segment.parents[2],      &segment.tokens[0], &segment.outputs, &kept[0],
+        &kept[1],          &segment.left_out,  &segment.quantised_pages, &call.stages[1],    &call.taps[0]};
     const size_t field = generator() % std::size(fields);
     *fields[field] = values[generator() % std::size(values)];
     try {
-      if (round % 2) model.program.run({segment}, {}, nullptr, route);
+      call.segments = {segment};
+      if (round % 2) model.graph.run(call);
       model.store->compact(segment.pages, segment.committed, kept);
     } catch (const std::invalid_argument&) {
       ++refused;
@@ -261,9 +274,9 @@ int main() {
     generator.seed(1);
     digest = 0;
     for (Format format : {Format::f32, Format::f16, Format::bf16, Format::q8, Format::q4}) check_passes(format);
-    for (Format format : {Format::q8, Format::q4, Format::q5, Format::q4k, Format::q5k, Format::q6k})
-      check_gguf_blocks(format);
-    check_tape();
+    for (int index = 0; index < kFormatCount; ++index)
+      if (is_quantised(Format(index))) check_gguf_blocks(Format(index));
+    check_drafter_ops();
     check_sampling();
     check_suffix_index();
     check_bad_arguments();

@@ -61,10 +61,10 @@ def _logits(backend: Backend, request: Request, text: list[int]) -> Sequence[Flo
     cache = backend.open(text[:first], _OWNER, request.attachment)
     try:
         while chunk := text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]:
-            if not backend.has_room(cache, len(chunk)):
+            if not backend.reserve(cache, len(chunk)):
                 raise EngineError("the cache is full: raise memory")
             outputs = min(len(chunk), max(0, len(cache.tokens) + len(chunk) - first))
-            rows.extend(backend.forward([Rows(cache, chunk, range(-1, len(chunk) - 1), outputs)])[0])
+            rows.extend(backend.forward([Rows(cache, chunk, range(-1, len(chunk) - 1), outputs)])[0].logits)
             backend.commit(cache, chunk)
     finally:
         backend.close(cache)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,22 @@ Shapes = Literal["trees", "chains", "roots"]
 
 @dataclass(eq=False)
 class Cache:
-    """What a model has computed of one sequence. Only its back end changes it."""
+    """One sequence's KV cache and any other state: a page table, and the tokens that it holds.
 
-    tokens: list[int] = field(default_factory=list)  # committed
-    pending_tokens: list[int] = field(default_factory=list)  # a tree that has been computed since
+    The committed tokens are final. The pending ones are a tree that hangs from them, until `commit` keeps one path.
+    Only its back end changes it.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    pending_tokens: list[int] = field(default_factory=list)
     pending_parents: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # for the committed tokens and then the pending ones, in order
+    fixed_pages: list[int] = field(default_factory=list)  # for state that does not grow with the text
+    owner: str = ""
+    attachment: Attachment | None = None
+    is_open: bool = True
+    is_scratch: bool = False
+    scratch_forks: list["Cache"] = field(default_factory=list)
 
     def pending_path(self, tokens: Sequence[int]) -> list[int]:
         """The pending nodes that spell the longest prefix of `tokens`."""
@@ -46,10 +56,54 @@ class Rows(NamedTuple):
     open_ended: bool = False  # the last node's will not be read
 
 
+def chain_rows(cache: Cache, tokens: Sequence[int], outputs: int = 0) -> Rows:
+    """Tokens that follow one another, on a cache with nothing pending."""
+    return Rows(cache, tokens, range(-1, len(tokens) - 1), outputs)
+
+
 def output_rows(work: Sequence[Rows]) -> list[int]:
     """Among the rows of the whole pass."""
     ends = accumulate(len(item.tokens) for item in work)
     return [row for item, end in zip(work, ends, strict=True) for row in range(end - item.outputs, end)]
+
+
+@dataclass(frozen=True)
+class View:
+    """A cheaper way through the model, to draft with. The defaults save nothing."""
+
+    skipped: frozenset[int] = frozenset()  # sublayers: layer n's attention is 2n, and its MLP 2n + 1
+    exit: int = 0  # after this many layers; 0 is all
+    window: int = 0  # attention sees the first page, and the last ones that hold this many tokens
+    quantised_weights: bool = False  # a copy in 4 bits
+    quantised_kv: bool = False  # likewise, of all but the last pages
+
+    @property
+    def is_early_exit(self) -> bool:
+        """It saves nothing else, so the layers that it runs give the model's own bits."""
+        return self.exit > 0 and self == View(exit=self.exit)
+
+
+class PassSpec(NamedTuple):
+    """Which stages a pass runs, what it is given, and what is wanted of it.
+
+    Hidden state n enters layer n. Of the two after those, one leaves the last layer and one the final norm.
+    """
+
+    taps: Sequence[int] = ()  # the hidden states to return, rising
+    wanted: NDArray[np.bool_] | None = None  # tokens outside this mask may get minus infinity
+    view: View | None = None  # None is the whole model
+    inputs: Floats | None = None  # [rows, width]: each row's hidden state, in place of its token's embedding
+    first_layer: int = 0  # that `inputs` enter
+
+
+WHOLE_PASS = PassSpec()
+
+
+class PassResult(NamedTuple):
+    """For one item of a pass."""
+
+    logits: Floats  # [outputs, vocabulary]
+    states: Floats | None = None  # [taps, rows, width], if there were taps
 
 
 class CostHint(NamedTuple):
@@ -57,17 +111,19 @@ class CostHint(NamedTuple):
 
     reading: float  # the weights, once
     row: float  # arithmetic for each row
-    slot: float  # reading one token of the cache
+    slot: float  # reading one token of the KV cache
     pair: float  # one row attending to one token
 
 
 class Backend(Protocol):
     vocab_size: int
     context: int
-    page_slots: int
+    page_slots: int  # tokens in a page
     total_pages: int
+    fixed_pages: int  # that a sequence holds whatever its length
     cost_hint: CostHint
     shapes: Shapes
+    shows_states: bool  # it takes taps and an early exit. Only the native back end takes other views, and inputs.
 
     @property
     def free_pages(self) -> int:
@@ -75,53 +131,42 @@ class Backend(Protocol):
 
     @property
     def cached_pages(self) -> int:
-        """Free pages that are kept for a later `open`."""
+        """Free pages that the prefix cache keeps for a later `open`."""
 
     def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
         """How many of `tokens` a cache opened now would hold."""
 
     def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
-        """A new cache, which holds as much of the start of `tokens` as this owner's other caches have computed.
+        """A new cache, which holds as much of the start of `tokens` as this owner's prefix cache has.
 
         A model that reads only tokens ignores `attachment`.
         """
 
-    def has_room(self, cache: Cache, rows: int) -> bool:
-        """Whether there are pages for this many more pending nodes. Reserves them if so."""
+    def fork(self, cache: Cache, scratch: bool = False) -> Cache | None:
+        """A new cache of the same committed tokens, or None if there is no room. Neither can change the other.
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
-        """Runs one pass and returns logits, [outputs, vocabulary], for each item.
+        A `scratch` fork is for drafting. The back end closes it at `cache`'s next pass, commit or close, or sooner
+        if its pages are needed.
+        """
 
-        Tokens outside `wanted` may get minus infinity. If this raises, no cache has changed.
+    def reserve(self, cache: Cache, rows: int) -> bool:
+        """Takes pages for this many more pending nodes. Returns False, and takes none, if there are too few."""
+
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
+        """Runs one pass, and adds each item's nodes to its cache's pending tree.
+
+        What a view or `inputs` give is not the model's own KV, so then only a scratch fork keeps the nodes.
+        Raises EngineError if there is no room. If it raises, no cache has new nodes.
         """
 
     def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
         """Commits as many of `tokens` as the pending tree holds along one path, and drops the rest of it."""
 
     def close(self, cache: Cache) -> None:
-        """Gives the cache up. Its committed tokens may serve a later `open`."""
+        """Gives the cache up. Its committed tokens go to the prefix cache."""
 
     def forget(self) -> None:
-        """Drops what closed caches have left."""
-
-
-@runtime_checkable
-class Layered(Protocol):
-    """A back end that can show its hidden states.
-
-    State n enters layer n. Of the two after those, the first leaves the last layer and the second the final norm.
-    """
-
-    def inspect(
-        self, work: Sequence[Rows], layers: Sequence[int], wanted: NDArray[np.bool_] | None = None
-    ) -> list[tuple[Floats, Floats]]:
-        """`forward`, and for each item the states of all its rows, [layers, rows, width]. `layers` must rise."""
-
-    def begin(self, work: Sequence[Rows], layer: int) -> list[Floats]:
-        """The states that enter this layer, at the last `outputs` nodes of each item. No cache changes.
-
-        An item is a whole tree, whose other nodes came in earlier calls. Its cache must have room, and none pending.
-        """
+        """Empties the prefix cache."""
 
 
 class Embeddings(Protocol):

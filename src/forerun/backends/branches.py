@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from forerun.backends.base import PREFILL_ROWS, Backend, Cache, Rows
+from forerun.backends.base import PREFILL_ROWS, Backend, Cache, Rows, chain_rows
 from forerun.tree import Branch, Floats
 
 
@@ -17,7 +17,9 @@ class Branches:
 
     def missing(self, text: Sequence[int], wanted: Iterable[Branch]) -> tuple[Rows, dict[Branch, int]]:
         """The rows that would give logits at these branches and on the way to them, and the nodes that those become."""
-        first, tokens, parents = len(self.cache.pending_tokens), [], []
+        first = len(self.cache.pending_tokens)
+        tokens: list[int] = []
+        parents: list[int] = []
         new: dict[Branch, int] = {}
         if () not in self.nodes:
             tokens = list(text[len(self.cache.tokens) :])
@@ -42,8 +44,8 @@ def prefill(backend: Backend, cache: Cache, text: Sequence[int], leaving: int = 
     """Commits more of the text, until at most `leaving` tokens are left. Returns whether there was room."""
     while len(text) - len(cache.tokens) > leaving:
         chunk = text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]
-        if not backend.has_room(cache, len(chunk)):
+        if not backend.reserve(cache, len(chunk)):
             return False
-        backend.forward([Rows(cache, chunk, range(-1, len(chunk) - 1), 0)])
+        backend.forward([chain_rows(cache, chunk)])
         backend.commit(cache, chunk)
     return True

@@ -32,6 +32,10 @@ class Loader(Protocol):
     def page_bytes(self) -> int: ...
 
     @property
+    def fixed_pages(self) -> int:
+        """That a sequence holds whatever its length."""
+
+    @property
     def cost_hint(self) -> CostHint: ...
 
     def spare_memory(self) -> int:

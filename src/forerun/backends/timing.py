@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.base import Backend, Cache, Rows
+from forerun.backends.base import Backend, Cache, PassSpec, chain_rows
 
 Name = TypeVar("Name")
 
@@ -16,7 +16,7 @@ Name = TypeVar("Name")
 def run_chain(backend: Backend, cache: Cache, rows: int, outputs: int, wanted: NDArray[np.bool_] | None = None) -> None:
     backend.commit(cache, ())
     tokens = [(37 * row) % backend.vocab_size for row in range(rows)]
-    backend.forward([Rows(cache, tokens, range(-1, rows - 1), outputs)], wanted)
+    backend.forward([chain_rows(cache, tokens, outputs)], PassSpec(wanted=wanted))
 
 
 def median_seconds(jobs: Mapping[Name, Callable[[], object]], rounds: int = 5) -> dict[Name, float]:
@@ -27,4 +27,4 @@ def median_seconds(jobs: Mapping[Name, Callable[[], object]], rounds: int = 5) -
             start = time.perf_counter()
             job()
             timings[name].append(time.perf_counter() - start)
-    return {name: median(own) for name, own in timings.items()}
+    return {name: median(seconds) for name, seconds in timings.items()}

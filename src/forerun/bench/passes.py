@@ -41,12 +41,13 @@ class PassReport:
 
 def measure_passes(models: ModelStore) -> PassReport | None:
     """Medians over rounds in which the passes and the probes take turns. The probes are the native back end's."""
-    if not isinstance(target := models.target, NativeBackend):
+    target = models.load_target()
+    if not isinstance(target, NativeBackend):
         return None
     pool = models.pool
     context = min(_CONTEXT, models.context // 2)
     prefill = min(PREFILL_ROWS, models.context - context)
-    arena = target.arena  # the weights' own memory: other pages may lie on a slower node
+    arena = target.loaded.arena  # the weights' own memory: other pages may lie on a slower node
     left, right, product = np.ones((3, _BLAS_SIZE, _BLAS_SIZE), np.float32)
     rounds = 2 * 10**5 if _core.instruction_set() == "portable" else 10**7
     peak_work = _core.multiply_adds(pool, rounds)
@@ -75,7 +76,7 @@ def measure_passes(models: ModelStore) -> PassReport | None:
         target.close(cache)
         target.forget()
     bandwidth, peak = arena.bytes().size / min(seconds[name] for name in reads), peak_work / seconds["peak"]
-    row_seconds = (target.layer_weights + target.head_weights) / peak if target.weights in FLOAT_BYTES else 0
+    row_seconds = target.model.multiply_adds(with_logits=True) / peak if target.weights in FLOAT_BYTES else 0
     return PassReport(
         context=context,
         costs=[PassCost(n, seconds[n], max(target.streamed_bytes / bandwidth, n * row_seconds)) for n in passes],
@@ -83,6 +84,6 @@ def measure_passes(models: ModelStore) -> PassReport | None:
         streamed=target.streamed_bytes / seconds[1],
         multiply_adds=peak,
         blas_multiply_adds=4 * _BLAS_SIZE**3 / seconds["blas"],
-        prefill_multiply_adds=prefill * target.prefill_weights / seconds["prefill"],
+        prefill_multiply_adds=prefill * target.model.multiply_adds(with_logits=False) / seconds["prefill"],
         prefill_tokens_per_second=prefill / seconds["prefill"],
     )

@@ -17,7 +17,7 @@ JSON_VERSION = 1
 
 def methods(
     names: Annotated[list[str] | None, typer.Argument(help="Only these recipes.", show_default=False)] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables of the docs.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown tables.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List every recipe with its paper, guarantee, needs and departures from the paper."""

@@ -17,7 +17,7 @@ from forerun.errors import ForerunError
 from forerun.machine import parse_size
 
 _ARCHITECTURES = (
-    "A drafter: eagle3, eagle, medusa, hydra, mlp-speculator, redrafter, kangaroo, eesd, parallel or standalone. "
+    "A trained drafter that forerun methods lists, such as eagle3, medusa or parallel; or standalone. "
     "Or a head for --draft: specdec++, disco, adaeagle or judge."
 )
 _OBJECTIVES = (

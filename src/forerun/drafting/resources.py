@@ -20,7 +20,7 @@ class Resources(Protocol):
 
     @property
     def target(self) -> Backend:
-        """Loads it, so it is for a part that has started."""
+        """It loads after the parts are built, so it is for a part that has started."""
 
     def clock(self) -> float: ...
 

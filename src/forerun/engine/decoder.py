@@ -36,7 +36,8 @@ class Decoder:
     ) -> None:
         self.models = models
         self.name = name
-        target, self.context = models.target, models.context
+        target = models.load_target()
+        self.context = models.context
         if composed:
             target = composed.start(models.model.vocab_size)
             if target.context < (models.asked_context or 0):
@@ -44,7 +45,9 @@ class Decoder:
                     f"this composed target has room for a context of {target.context}: raise memory or lower context"
                 )
             self.context = min(self.context, target.context)
-        self.loop = Loop(target, drafter, verifier, models.clock, models.total_nodes, models.table_bytes)
+        allotment = models.memory.allotment
+        assert allotment
+        self.loop = Loop(target, drafter, verifier, models.clock, allotment.nodes, allotment.table_bytes)
         if models.loader.accelerator:
             from forerun.engine.cuda_graph.steps import cuda_graph_step
 
@@ -65,11 +68,11 @@ class Decoder:
     def request(self, prompt: Prompt | Reading, sampling: Sampling | None, extras: Extras | None = None) -> Request:
         if not isinstance(sampling, Sampling | None):
             raise ForerunError(f"sampling must be a forerun.Sampling, not {sampling!r:.60}")
-        models, guarantee = self.models, self.loop.verifier.guarantee
+        guarantee = self.loop.verifier.guarantee
         reading = self._reader.read(prompt, self.context)
         is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
         return Request(
-            models.model, self.context, reading, is_chat, sampling or Sampling(), guarantee, extras or Extras()
+            self.models.model, self.context, reading, is_chat, sampling or Sampling(), guarantee, extras or Extras()
         )
 
     def complete(self, requests: Sequence[Request]) -> list[Output]:
@@ -153,7 +156,7 @@ def make_decoders(models: ModelStore, recipes: Sequence[Recipe]) -> list[Decoder
     if models.given.name is not None and not models.given.used:
         names = " or ".join(recipe.name for recipe in recipes)
         log.warning("%s is not used: the recipe %s takes no such draft", models.given.name, names)
-    if models.target.shapes == "roots" and any(not isinstance(parts.drafter, NoDraft) for parts in built):
+    if models.load_target().shapes == "roots" and any(not isinstance(parts.drafter, NoDraft) for parts in built):
         log.warning("%s has a state that cannot be taken back, so it runs without speculation", models.model.name)
         built = [parts._replace(drafter=NoDraft()) for parts in built]
     return [Decoder(models, recipe.name, *parts) for recipe, parts in zip(recipes, built, strict=True)]

@@ -1,22 +1,22 @@
-"""The one decoding loop. Plain decoding is its empty draft, and reading a prompt is a pass without logits."""
+"""The one decoding loop. Plain decoding is its empty draft, and prefill is a pass that needs no logits."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
 
-from forerun.backends.base import Backend, Layered, Rows
+from forerun.backends.base import Backend, PassSpec
 from forerun.drafting.base import Drafter, Outcome, Step
 from forerun.drafting.tables import TableSource
 from forerun.engine.request import Request
 from forerun.engine.run_queue import RunQueue
-from forerun.engine.scheduler import TokenBudget
+from forerun.engine.scheduled import Scheduled
 from forerun.errors import ForerunError
-from forerun.tree import DraftTree, Floats
+from forerun.tree import DraftTree
 from forerun.verifying.base import Probe, Verifier
 
 
 class DeviceStep(Protocol):
-    """Drafts, runs the target and verifies in one go, without coming back from a GPU."""
+    """Drafts, runs the target and verifies in one CUDA graph, without coming back from the GPU."""
 
     def run(self, requests: Sequence[Request]) -> bool:
         """Gives tokens to requests that are all decoding, or returns False and leaves the step to the host."""
@@ -36,6 +36,7 @@ class Loop:
         total_nodes: int,
         table_bytes: int,
     ) -> None:
+        """Starts the drafter's parts. `total_nodes` and `table_bytes` are drafting's share of the memory plan."""
         self.backend = backend
         self.drafter = drafter
         self.verifier = verifier
@@ -43,20 +44,24 @@ class Loop:
         self._clock = clock
         if backend.shapes == "chains":
             drafter.keep_to_chains()
-        for part in drafter.walk():
+        parts = list(drafter.walk())
+        for part in parts:
             part.start()
-        self._state_readers = [part for part in drafter.walk() if part.needs_states]
-        self._layers = sorted(set(verifier.needs_states).union(*(part.needs_states for part in self._state_readers)))
-        if self._layers and not isinstance(backend, Layered):
+
+        self._state_readers = [part for part in parts if part.needs_states]
+        self._prompt_readers = [part for part in parts if part.needs_prompt_logits]
+        taps = sorted(set(verifier.needs_states).union(*(part.needs_states for part in self._state_readers)))
+        if taps and not backend.shows_states:
             raise ForerunError("this recipe needs hidden states, which this target does not show: choose another")
-        self._prompt_readers = [part for part in drafter.walk() if part.needs_prompt_logits]
-        self._tables = [part.tables for part in drafter.walk() if isinstance(part, TableSource) and part.tables]
+        self._spec = PassSpec(taps=taps)
+        self._tables = [part.tables for part in parts if isinstance(part, TableSource) and part.tables]
         for tables in self._tables:
             tables.budget = table_bytes // len(self._tables)
-        self._heard_of: set[Request] = set()  # by the drafter, since they last got pages
+
+        self._known_to_drafter: set[Request] = set()  # since they last got pages
         # Not a method of the loop: a cycle would keep the models in memory until the collector ran.
-        let_go = partial(_let_go, drafter, self._heard_of)
-        self.run_queue = RunQueue(backend, total_nodes, bool(self._prompt_readers), let_go)
+        on_release = partial(_tell_drafter_of_release, drafter, self._known_to_drafter)
+        self.run_queue = RunQueue(backend, total_nodes, bool(self._prompt_readers), on_release)
 
     def add(self, *requests: Request) -> None:
         """One call's requests, which share its turns. Safe to call from another thread during a step."""
@@ -65,105 +70,122 @@ class Loop:
         self.run_queue.queue.add(requests)
 
     def step(self, only: Request | None = None) -> None:
-        """`only` keeps the others out of the pass, which finds the request that made a step fail."""
-        self.settle()
-        batch = [
-            (request, token_budget) for request, token_budget in self.run_queue.next_batch() if only in (None, request)
-        ]
-        total_rows, start = sum(token_budget.rows for _, token_budget in batch), self._clock()
-        drafting = [request for request, token_budget in batch if request.begin_pass(token_budget, start)]
-        self._heard_of.update(request for request, _ in batch if request.speculates)
-        if (
-            self.device_step
-            and batch
-            and all(request.is_decoding for request, _ in batch)
-            and self.device_step.run([request for request, _ in batch])
-        ):
-            self.settle()
+        """Runs one pass of the target. `only` keeps the others out, which finds the request that made a step fail."""
+        batch = self._plan(only)
+        if self._run_on_device(batch):
             return
-        drafts = {}
-        if drafting:
-            self.drafter.share_pass(total_rows - len(drafting))
-            drafts = dict(zip(drafting, self.drafter.propose(drafting), strict=True))
-        trees = [drafts.get(request) or DraftTree(request.tokens[-1]) for request, _ in batch]
-        if self.backend.shapes == "chains":
-            trees = [tree.best_chain() for tree in trees]
-        drafted = self._clock()
-        probes = [self._probe(request, tree) for (request, _), tree in zip(batch, trees, strict=True)]
-        work = [self._rows(*item, tree, probe) for item, tree, probe in zip(batch, trees, probes, strict=True)]
-        results = self._forward(work)
-        pass_seconds = self._clock() - drafted
-
-        outcomes = []
-        for (request, token_budget), tree, probe, rows, (logits, states) in zip(
-            batch, trees, probes, work, results, strict=True
-        ):
-            cached, length = len(rows.cache.tokens), len(request.tokens)
-            nodes = len(tree) + len(probe.tokens) if cached + token_budget.rows == length else 0
-            if (root := len(rows.tokens) - nodes) > 0:
-                self._read_prompt(request, cached, logits[: len(logits) - nodes])
-            if nodes:
-                logits, tree.states = logits[-nodes:], {n: own[root : root + len(tree)] for n, own in states.items()}
-                request.accept(tree, logits, self.verifier.verify(tree, logits, request.sampler), self._clock())
-                if request.speculates:
-                    outcomes.append(Outcome(request, tree, logits[: len(tree)], length))
-            if self._state_readers and request.speculates:
-                kept = [*range(root), *(root + node for node in (outcomes[-1].visited if nodes else ()))]
-                for reader in self._state_readers:
-                    reader.observe_states(request, cached, {n: states[n][kept] for n in reader.needs_states})
-        self.drafter.observe(Step(outcomes, pass_seconds if len(outcomes) == total_rows else None, drafted - start))
-        self.settle()
+        draft_seconds = self._draft(batch)
+        pass_seconds = self._execute(batch)
+        self._finish(batch, draft_seconds, pass_seconds)
 
     def explain(self) -> list[str]:
         return [*self.drafter.explain(), *(self.device_step.explain() if self.device_step else ())]
 
     def settle(self) -> None:
-        """Commits what was accepted, and frees the requests that have ended."""
+        """Commits what was accepted, and frees the requests that have ended. It also mends an abandoned step."""
         slots = self.backend.page_slots
         for request in self.run_queue.admitted:
-            # An abandoned step may have taken pages and left nothing pending.
-            if (cache := request.cache) and (
-                cache.pending_tokens or (len(cache.pages) - 1) * slots >= len(cache.tokens)
-            ):
+            cache = request.cache
+            if cache is None:
+                continue
+            has_spare_pages = (len(cache.pages) - 1) * slots >= len(cache.tokens)
+            if cache.pending_tokens or cache.scratch_forks or has_spare_pages:
                 self.backend.commit(cache, request.tokens[len(cache.tokens) : request.reusable])
         self.run_queue.drop_finished()
         for tables in self._tables:
             tables.trim()
 
-    def _forward(self, work: Sequence[Rows]) -> list[tuple[Floats, dict[int, Floats]]]:
-        if not (self._layers and work):
-            return [(logits, {}) for logits in self.backend.forward(work)]
-        assert isinstance(self.backend, Layered)
-        results = self.backend.inspect(work, self._layers)
-        return [(logits, dict(zip(self._layers, states, strict=True))) for logits, states in results]
+    def _plan(self, only: Request | None) -> list[Scheduled]:
+        """Chooses the requests, with each one's token budget. It may pre-empt others."""
+        self.settle()
+        chosen = self.run_queue.next_batch()
+        now = self._clock()
+        batch = []
+        for request, token_budget in chosen:
+            if only in (None, request):
+                batch.append(Scheduled(request, token_budget.rows, may_draft=request.begin_pass(token_budget, now)))
+                if request.speculates:
+                    self._known_to_drafter.add(request)
+        return batch
 
-    def _read_prompt(self, request: Request, position: int, logits: Floats) -> None:
-        if len(logits):
-            request.score_prompt(position, logits)
-            for reader in self._prompt_readers if request.speculates else ():
-                reader.observe_prompt(request, position, logits)
+    def _run_on_device(self, batch: Sequence[Scheduled]) -> bool:
+        """Whether a CUDA graph has done the whole step."""
+        if not (self.device_step and batch and all(item.request.is_decoding for item in batch)):
+            return False
+        has_run = self.device_step.run([item.request for item in batch])
+        if has_run:
+            self.settle()
+        return has_run
+
+    def _draft(self, batch: Sequence[Scheduled]) -> float:
+        """Gives a tree to each request that has room for one. Returns the seconds that this took."""
+        start = self._clock()
+        if drafting := [item for item in batch if item.may_draft]:
+            self.drafter.share_pass(sum(item.text_rows for item in batch) - len(drafting))
+            trees = self.drafter.propose([item.request for item in drafting])
+            for item, tree in zip(drafting, trees, strict=True):
+                if tree:
+                    item.tree = tree.best_chain() if self.backend.shapes == "chains" else tree
+        return self._clock() - start
+
+    def _execute(self, batch: Sequence[Scheduled]) -> float:
+        """Runs the target once on every request's uncached tokens and tree. Returns the seconds that this took."""
+        start = self._clock()
+        for item in batch:
+            if len(item.tree) > 1:
+                item.probe = self._probe(item.request, item.tree)
+        work = [item.rows(with_prompt_logits=bool(self._prompt_readers)) for item in batch]
+        for item, result in zip(batch, self.backend.forward(work, self._spec), strict=True):
+            item.result = result
+        return self._clock() - start
+
+    def _finish(self, batch: Sequence[Scheduled], draft_seconds: float, pass_seconds: float) -> None:
+        """Verifies each tree, tells the drafter what became of it, and commits the accepted paths."""
+        outcomes = []
+        for item in batch:
+            self._use_prompt_logits(item)
+            outcome = self._verify(item) if item.reaches_root else None
+            if item.request.speculates:
+                self._show_states(item, outcome)
+                if outcome:
+                    outcomes.append(outcome)
+        only_had_trees = len(outcomes) == sum(item.text_rows for item in batch)
+        self.drafter.observe(Step(outcomes, pass_seconds if only_had_trees else None, draft_seconds))
+        self.settle()
 
     def _probe(self, request: Request, tree: DraftTree) -> Probe:
-        probe = self.verifier.probe(tree, request.tokens) if len(tree) > 1 else Probe()
+        """Any further rows that the verifier wants, if there is room for them."""
+        probe = self.verifier.probe(tree, request.tokens)
         rows = len(tree) - 1 + len(probe.tokens)
         return probe if rows <= min(request.node_limit, self.backend.context - len(request.tokens)) else Probe()
 
-    def _rows(self, request: Request, token_budget: TokenBudget, tree: DraftTree, probe: Probe) -> Rows:
-        """The request's uncached tokens as a chain, with the draft hanging from the last."""
-        assert request.cache
-        cached = len(request.cache.tokens)
-        tokens, parents = request.tokens[cached : cached + token_budget.rows], list(range(-1, token_budget.rows - 1))
-        outputs = 0
-        if cached + token_budget.rows == len(request.tokens):
-            tokens += [*tree.tokens[1:], *probe.tokens]
-            parents += [token_budget.rows - 1 + parent for parent in (*tree.parents[1:], *probe.parents)]
-            outputs = len(tree) + len(probe.tokens)
-        every_row = self._prompt_readers or request.reusable < len(request.tokens) - 1
-        open_ended = tree.open_ended and not probe.tokens
-        return Rows(request.cache, tokens, parents, len(tokens) if every_row else outputs, open_ended)
+    def _use_prompt_logits(self, item: Scheduled) -> None:
+        logits = item.prompt_logits
+        if len(logits):
+            item.request.score_prompt(item.cached, logits)
+            if item.request.speculates:
+                for reader in self._prompt_readers:
+                    reader.observe_prompt(item.request, item.cached, logits)
+
+    def _verify(self, item: Scheduled) -> Outcome:
+        """Appends the accepted tokens, and one more, to the request."""
+        request = item.request
+        tree = item.tree
+        logits = item.tree_logits
+        if self._spec.taps:
+            tree.states = dict(zip(self._spec.taps, item.tree_states, strict=True))
+        request.accept(tree, logits, self.verifier.verify(tree, logits, request.sampler), self._clock())
+        return Outcome(request, tree, logits[: len(tree)], item.length)
+
+    def _show_states(self, item: Scheduled, outcome: Outcome | None) -> None:
+        """Hands the drafter's parts the hidden states of the tokens that are now part of the text."""
+        if self._state_readers:
+            by_tap = dict(zip(self._spec.taps, item.text_states(outcome.visited if outcome else ()), strict=True))
+            for reader in self._state_readers:
+                reader.observe_states(item.request, item.cached, {tap: by_tap[tap] for tap in reader.needs_states})
 
 
-def _let_go(drafter: Drafter, heard_of: set[Request], request: Request) -> None:
-    if request in heard_of:
-        heard_of.remove(request)
+def _tell_drafter_of_release(drafter: Drafter, known_to_drafter: set[Request], request: Request) -> None:
+    if request in known_to_drafter:
         drafter.finish(request)
+        known_to_drafter.remove(request)  # last, so that an interrupt leaves it to be done again

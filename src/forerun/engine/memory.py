@@ -1,14 +1,25 @@
-"""How a memory budget is divided between pages and drafting."""
+"""How a memory budget is divided between the KV caches and drafting."""
 
 from typing import NamedTuple
 
-_MOST_PAGES = 2**19
-# More than any useful batch verifies at once.
-MOST_DRAFT_NODES = 1024
-# Enough for the default drafters' tables of every owner that is remembered.
-MOST_TABLE_BYTES = 2**29
+from forerun import _core
+from forerun.errors import ForerunError
+from forerun.machine import format_size
+
+_MOST_PAGES = 2**19  # as many tokens as the kernels can index
+MOST_DRAFT_NODES = 1024  # more than any useful batch verifies at once
+MOST_TABLE_BYTES = 2**29  # enough for the default drafters' tables of every owner that is remembered
 _DRAFTING_SHARE = 8  # drafting takes at most one part of the budget in this many
 _TABLE_SHARE = 4  # and of that, the tables take one part in this many
+_IDLE_SHARE = 4  # under the default budget, the prefix cache fills one page in this many
+_NODE_BYTES_PER_TOKEN = 4 + 4 + 1  # logits from the target and from a draft model, and a grammar's mask
+
+
+class StateCost(NamedTuple):
+    """What a model's state costs. A sequence holds the fixed pages, and one more for each 32 tokens."""
+
+    page_bytes: int
+    fixed_pages: int = 0
 
 
 class Allotment(NamedTuple):
@@ -17,15 +28,74 @@ class Allotment(NamedTuple):
     table_bytes: int  # for what drafters learn from the requests of named owners
 
 
-def divide(budget: int, page_bytes: int, node_bytes: int) -> Allotment:
-    drafting = max(0, budget) // _DRAFTING_SHARE
-    table_bytes = min(MOST_TABLE_BYTES, drafting // _TABLE_SHARE)
-    nodes = min(MOST_DRAFT_NODES, (drafting - table_bytes) // node_bytes)
-    pages = min(_MOST_PAGES, (budget - table_bytes - nodes * node_bytes) // page_bytes)
-    return Allotment(pages, nodes, table_bytes)
+class MemoryPlan:
+    """Each draft model is added as it loads. The plan is then settled once, just before the target loads.
+
+    A draft model follows the same texts as the target, so every model gets the same number of pages. On the CPU a
+    page costs nothing until it is used.
+    """
+
+    def __init__(self, budget: int | None, asked_context: int | None, longest_context: int, vocab_size: int) -> None:
+        """Without a `budget` it takes half of what the weights leave free."""
+        self._budget = budget
+        self._asked_context = asked_context
+        self._longest_context = longest_context
+        self._node_bytes = _NODE_BYTES_PER_TOKEN * vocab_size
+        self._draft_page_bytes = 0
+        self.page_bytes = 0  # of one page in every model, once the plan is settled
+        self.allotment: Allotment | None = None
+
+    def pages_for_draft(self, draft: StateCost, target: StateCost, spare: int) -> int:
+        """Once the target has loaded, what is free says nothing of the budget, so a draft gets as many as it has."""
+        page_bytes = target.page_bytes + self._draft_page_bytes + draft.page_bytes
+        allotment = self.allotment or self._divide(page_bytes, spare)
+        return max(1 + draft.fixed_pages, allotment.pages)
+
+    def add_draft(self, draft: StateCost) -> None:
+        self._draft_page_bytes += draft.page_bytes
+
+    def settle(self, target: StateCost, spare: int) -> Allotment:
+        """Raises ForerunError if there is no room for one sequence of the context that was asked for."""
+        page_bytes = target.page_bytes + self._draft_page_bytes
+        allotment = self._divide(page_bytes, spare)
+        context = self._asked_context or 2
+        needed = target.fixed_pages + _pages_for(context)
+        if allotment.pages < needed:
+            size = format_size(self._budget_for(needed * page_bytes))
+            raise ForerunError(f"a context of {context} needs {size} of cache: raise memory or lower context")
+        self.page_bytes = page_bytes
+        self.allotment = allotment
+        return allotment
+
+    def idle_pages(self, pages: int) -> int:
+        """For the prefix cache. A budget that the user did not choose is not filled with it, beyond one context."""
+        if self._budget:
+            return pages
+        return max(pages // _IDLE_SHARE, _pages_for(self._asked_context or self._longest_context))
+
+    def describe(self, context: int) -> str:
+        assert self.allotment
+        pages, nodes, table_bytes = self.allotment
+        cache = format_size(pages * self.page_bytes)
+        drafting = format_size(nodes * self._node_bytes + table_bytes)
+        return (
+            f"The cache may grow to {cache} ({pages * _core.PAGE_SLOTS} tokens, {context} for one request), "
+            f"and drafting to {drafting}."
+        )
+
+    def _divide(self, page_bytes: int, spare: int) -> Allotment:
+        budget = spare // 2 if self._budget is None else min(self._budget, spare)
+        drafting = max(0, budget) // _DRAFTING_SHARE
+        table_bytes = min(MOST_TABLE_BYTES, drafting // _TABLE_SHARE)
+        nodes = min(MOST_DRAFT_NODES, (drafting - table_bytes) // self._node_bytes)
+        pages = min(_MOST_PAGES, (budget - table_bytes - nodes * self._node_bytes) // page_bytes)
+        return Allotment(pages, nodes, table_bytes)
+
+    def _budget_for(self, cache_bytes: int) -> int:
+        """Enough to leave this much for pages, after drafting's share."""
+        most_for_drafting = MOST_DRAFT_NODES * self._node_bytes + MOST_TABLE_BYTES
+        return cache_bytes + min(most_for_drafting, -(-cache_bytes // (_DRAFTING_SHARE - 1)))
 
 
-def budget_for(pages: int, page_bytes: int, node_bytes: int) -> int:
-    """Enough for `divide` to give this many pages."""
-    size = pages * page_bytes
-    return size + min(MOST_DRAFT_NODES * node_bytes + MOST_TABLE_BYTES, -(-size // (_DRAFTING_SHARE - 1)))
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // _core.PAGE_SLOTS)

@@ -1,5 +1,6 @@
 """Which requests hold pages, and which wait."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ from forerun.engine.fair_queue import FairQueue, Turn
 from forerun.engine.request import Request
 from forerun.engine.scheduler import MOST_RUNNING, Demand, TokenBudget, schedule
 
-# A request waits for an earlier one to read their common prefix, if that saves it this many rows.
+# A request waits for an earlier one to prefill their common prefix, if that saves it this many rows.
 _WORTH_WAITING = 16
 # A request that needs more than its tenant's share of the pages yields to other tenants for this many passes in all.
 # That lets their short requests through, and a steady flow of them cannot starve it.
@@ -17,11 +18,13 @@ PATIENCE_PASSES = 64
 
 class RunQueue:
     def __init__(
-        self, backend: Backend, total_nodes: int, reads_prompts: bool, on_release: Callable[[Request], None]
+        self, backend: Backend, total_nodes: int, needs_prompt_logits: bool, on_release: Callable[[Request], None]
     ) -> None:
-        """With `reads_prompts`, a drafter wants the logits of every prompt, so no cached prefix will do."""
-        self._backend, self._total_nodes = backend, total_nodes
-        self._reads_prompts, self._on_release = reads_prompts, on_release
+        """With `needs_prompt_logits`, a drafter wants the logits of every prompt, so no cached prefix will do."""
+        self._backend = backend
+        self._total_nodes = total_nodes
+        self._needs_prompt_logits = needs_prompt_logits
+        self._on_release = on_release
         self.queue = FairQueue()
         self.admitted: list[Request] = []  # those that have had a turn
         self.preemptions = 0
@@ -68,6 +71,7 @@ class RunQueue:
             cached=len(request.cache.tokens),
             paused=call is None,
             pages=request.cache.pages,
+            fixed_pages=self._backend.fixed_pages,
             tenant=request.tenant,
             call=call or 0,
             overdue=self._passes_yielded.get(request, 0) >= PATIENCE_PASSES,
@@ -103,23 +107,26 @@ class RunQueue:
 
     def _open(self, request: Request, prefilling: Sequence[Turn]) -> bool:
         """Returns False if it had better wait for a prefix that another request is computing."""
-        wanted = [] if self._reads_prompts else request.tokens[: request.reusable]
-        if any(_reads_for(earlier.request, wanted, request.owner) for earlier in prefilling):
+        wanted = [] if self._needs_prompt_logits else request.tokens[: request.reusable]
+        if any(_is_prefilling(earlier.request, wanted, request.owner) for earlier in prefilling):
             return False
         request.cache = self._backend.open(wanted, request.owner, request.attachment)
         return True
 
     def _fits(self, request: Request) -> bool:
         """In the pages that are free, so that it pre-empts nobody."""
-        held = len(request.cache.pages) if request.cache else 0
-        return -(-len(request.tokens) // self._backend.page_slots) - held <= self._backend.free_pages
+        backend = self._backend
+        needed = backend.fixed_pages + math.ceil(len(request.tokens) / backend.page_slots)
+        held = len(request.cache.pages) + len(request.cache.fixed_pages) if request.cache else 0
+        return needed - held <= backend.free_pages
 
     def _release(self, request: Request) -> None:
-        if cache := request.cache:
-            try:
-                self._on_release(request)
-            finally:
-                request.cache = None
+        cache = request.cache
+        try:
+            self._on_release(request)
+        finally:
+            request.cache = None
+            if cache:
                 self._backend.close(cache)
 
 
@@ -127,7 +134,7 @@ def _uncached(request: Request) -> int:
     return len(request.tokens) - (len(request.cache.tokens) if request.cache else 0)
 
 
-def _reads_for(reader: Request, tokens: list[int], owner: str) -> bool:
-    assert reader.cache
-    end = len(reader.cache.tokens) + _WORTH_WAITING
-    return reader.owner == owner and end <= len(tokens) and reader.tokens[:end] == tokens[:end]
+def _is_prefilling(request: Request, tokens: list[int], owner: str) -> bool:
+    assert request.cache
+    end = len(request.cache.tokens) + _WORTH_WAITING
+    return request.owner == owner and end <= len(tokens) and request.tokens[:end] == tokens[:end]

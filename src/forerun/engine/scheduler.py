@@ -1,5 +1,6 @@
 """Decides who runs in the next pass. It deals in integers only."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Demand(NamedTuple):
     tenant: str = ""
     call: int = 0
     overdue: bool = False  # it has waited so long for pages that it comes before every tenant's share
+    fixed_pages: int = 0  # that it needs beside those for its tokens, as for a recurrent state
 
     @property
     def uncached(self) -> int:
@@ -61,7 +63,7 @@ def schedule(
 
 
 def _further_pages(demand: Demand, counted: set[int], page_slots: int) -> int:
-    return -(-demand.length // page_slots) - len(counted.intersection(demand.pages))
+    return demand.fixed_pages + math.ceil(demand.length / page_slots) - len(counted.intersection(demand.pages))
 
 
 def _by_claim_to_pages(demands: Sequence[Demand], total_pages: int, page_slots: int) -> list[int]:

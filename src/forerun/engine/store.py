@@ -2,42 +2,55 @@
 
 import copy
 import hashlib
-import logging
 import os
 import time
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from forerun import _core
 from forerun.backends.base import Backend, CostHint, Embeddings
-from forerun.backends.choice import TENSOR_PARALLEL, check_placement, choose_loader
+from forerun.backends.choice import TENSOR_PARALLEL, Loader, check_placement, choose_loader
 from forerun.backends.native.loader import NativeLoader
 from forerun.backends.native.views import Views
 from forerun.backends.native.weights import FORMATS
 from forerun.backends.trained import TrainedBackend
 from forerun.engine.given import Given
-from forerun.engine.memory import MOST_DRAFT_NODES, MOST_TABLE_BYTES, Allotment, budget_for, divide
-from forerun.errors import ForerunError, UnavailableError, check_choice, check_integer
+from forerun.engine.memory import MemoryPlan, StateCost
+from forerun.errors import EngineError, ForerunError, UnavailableError, check_choice, check_integer
 from forerun.files import cache_folder
 from forerun.machine import default_threads, format_size, parse_size, processor_name
 from forerun.models.drafters.decision import DecisionHead
 from forerun.models.model import Live, Model, ModelName
 from forerun.models.tensors import FLOAT_BYTES
 
-log = logging.getLogger("forerun")
+_MOST_THREADS = 1024
 
 
-class _Beside(NamedTuple):
+class LoadedDraft(NamedTuple):
+    """A draft model, a trained drafter, or a member of a composed target."""
+
     name: str
     backend: Backend | TrainedBackend
-    page_bytes: int
     cost_hint: CostHint
 
 
+@dataclass
+class _Target:
+    """Stores that differ only in their draft share one."""
+
+    backend: Backend | None = None
+    views: Views | None = None
+
+
 class ModelStore:
-    """Weights load on first use, after every option and recipe has been checked."""
+    """Loading has three steps, so that a mistake shows before the large download, and the budget counts everything.
+
+    1. The constructor opens the target's config and tokenizer, and checks the options.
+    2. A recipe's parts load what they draft with, through the methods of `Resources`. Each joins the memory plan.
+    3. `load_target` settles that plan and loads the target's weights.
+    """
 
     def __init__(
         self,
@@ -54,77 +67,79 @@ class ModelStore:
         check_choice("weight format", weights, FORMATS)
         device = device or "auto"
         check_placement(backend, device)
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend == TENSOR_PARALLEL else 1
-        threads = (
-            max(1, default_threads() // sharers) if threads is None else check_integer("threads", threads, 1, 1024)
-        )
-        self._budget = None if memory is None else parse_size("memory", memory)
+        threads = _usual_threads(backend) if threads is None else check_integer("threads", threads, 1, _MOST_THREADS)
+        budget = None if memory is None else parse_size("memory", memory)
         if chosen := os.environ.get("FORERUN_ISA"):
             _core.use_instruction_set(check_choice("FORERUN_ISA for this processor:", chosen, _core.instruction_sets()))
 
         self.model = Model(model)
-        longest = self.model.context
-        self.asked_context = None if context is None else check_integer("context", context, 2, longest)
+        self.asked_context = None if context is None else check_integer("context", context, 2, self.model.context)
+        self.memory = MemoryPlan(budget, self.asked_context, self.model.context, self.model.vocab_size)
         self.given = Given(draft, self.model)
-        self.drafts: dict[str, Backend] = {}
+        self.drafts: dict[str, Backend] = {}  # the given draft model, by its weight format
+        self.loaded_drafts: list[LoadedDraft] = []  # everything that runs beside the target
         self._trained: dict[str, tuple[TrainedBackend, CostHint]] = {}
-        self._beside: list[_Beside] = []
-        self._first: ModelStore | None = None
         self._members: dict[tuple[str, str], Backend] = {}
-        self._views: Views | None = None
-        self.total_nodes = MOST_DRAFT_NODES
-        self.table_bytes = MOST_TABLE_BYTES
+        self._target = _Target()
         try:
             self.pool = _core.Pool(threads)
         except RuntimeError as error:
             raise ForerunError(f"cannot start {threads} threads ({error}): ask for fewer") from None
         self.loader = choose_loader(self.model, weights, backend, device, self.pool)
 
-    @property
-    def packed(self) -> str:
-        return self.loader.packed
-
     def with_draft(self, draft: ModelName | None, lasting: bool = True) -> Self:
         """The same target, and another draft. Unless `lasting`, that is freed with the result, and is not budgeted."""
         other = copy.copy(self)
-        other.given, other.drafts, other._trained = Given(draft, self.model, lasting), {}, {}
-        other._first, other._beside = self._first or self, self._beside if lasting else list(self._beside)
+        other.given = Given(draft, self.model, lasting)
+        other.drafts = {}
+        other._trained = {}
+        if not lasting:
+            other.memory = copy.copy(self.memory)
+            other.loaded_drafts = list(self.loaded_drafts)
         return other
 
-    @cached_property
+    def load_target(self) -> Backend:
+        """Only the first call loads it."""
+        if self._target.backend is None:
+            pages = self.memory.settle(self._target_cost(), self.spare_memory()).pages
+            self._target.backend = self.loader.start(pages, self.memory.idle_pages(pages))
+        return self._target.backend
+
+    @property
     def target(self) -> Backend:
-        if self._first:
-            return self._first.target
-        page_bytes = self._page_bytes + self._draft_page_bytes
-        pages, self.total_nodes, self.table_bytes = self._allot(page_bytes)
-        needed = self.asked_context or 2
-        if pages * _core.PAGE_SLOTS < needed:
-            size = budget_for(-(-needed // _core.PAGE_SLOTS), page_bytes, self._node_bytes)
-            raise ForerunError(
-                f"a context of {needed} needs {format_size(size)} of cache: raise memory or lower context"
-            )
-        return self.loader.start(pages, self._idle_pages(pages))
+        if self._target.backend is None:
+            raise EngineError("the target has not been loaded yet: a part can use it from its start() on")
+        return self._target.backend
 
     @property
     def context(self) -> int:
-        return self.asked_context or min(self.model.context, self.target.total_pages * _core.PAGE_SLOTS)
+        """The most tokens of one sequence, once the target has loaded."""
+        room = (self.target.total_pages - self.target.fixed_pages) * _core.PAGE_SLOTS
+        return self.asked_context or min(self.model.context, room)
 
-    def forget(self) -> None:
-        """Drops what earlier requests left in the caches."""
-        for backend in (self.target, *(each.backend for each in self._beside)):
-            backend.forget()
+    @property
+    def packed(self) -> str:
+        """The format of the target's weights."""
+        return self.loader.packed
+
+    def spare_memory(self) -> int:
+        """With the target's weights loaded, and any 4-bit copy of them."""
+        views = self._target.views
+        return self.loader.spare_memory() - (views.extra_bytes if views else 0)
 
     def describe_memory(self, context: int) -> str:
-        pages, nodes = self.target.total_pages, self.total_nodes
-        cache, drafts = (
-            format_size(pages * (self._page_bytes + self._draft_page_bytes)),
-            format_size(nodes * self._node_bytes + self.table_bytes),
-        )
-        copy = self._views.extra_bytes if self._views else 0
-        return (
-            f"The cache may grow to {cache} ({pages * _core.PAGE_SLOTS} tokens, {context} for one request), "
-            f"and drafting to {drafts}."
-        ) + (f" A 4-bit copy of the model, to draft with, takes {format_size(copy)}." if copy else "")
+        text = self.memory.describe(context)
+        if (views := self._target.views) and views.extra_bytes:
+            text += f" A 4-bit copy of the model, to draft with, takes {format_size(views.extra_bytes)}."
+        return text
+
+    def forget(self) -> None:
+        """Empties every model's prefix cache."""
+        self.target.forget()
+        for draft in self.loaded_drafts:
+            draft.backend.forget()
+
+    # The rest is `Resources`, whose docstrings say what each method does.
 
     def clock(self) -> float:
         return time.perf_counter()
@@ -133,11 +148,11 @@ class ModelStore:
         return self.loader.cost_hint
 
     def cost_file(self) -> Path | None:
-        """Timings follow from the models' sizes, which their cost hints stand for, and not from their values."""
+        # Timings follow from the models' sizes, which their cost hints stand for, and not from their values.
         target = self.model.name, self.packed, self.loader.cost_hint
         setup = processor_name(), _core.instruction_set(), self.pool.threads, target
         placement = self.loader.name, self.loader.accelerator
-        drafts = [(each.name, each.cost_hint) for each in self._beside]
+        drafts = [(draft.name, draft.cost_hint) for draft in self.loaded_drafts]
         name = hashlib.sha256(repr((setup, placement, drafts)).encode(errors="replace")).hexdigest()[:24]
         return cache_folder() / "costs" / f"{name}.json"
 
@@ -153,12 +168,16 @@ class ModelStore:
         self.given.used = True
         return self.given.head
 
+    @property
+    def draft_model(self) -> Model:
+        return self.given.model
+
     def load_draft(self, weights: str) -> Backend:
         if check_choice("weight format", weights, FORMATS) not in self.drafts:
             is_given = self.given.names_a_model
-            target_page_bytes = self._page_bytes  # a fault of the target's is reported as such, and first
+            target_cost = self._target_cost()  # a fault of the target's is reported as such, and first
             try:
-                self.drafts[weights] = self._load_beside(self.draft_model, weights, target_page_bytes)
+                self.drafts[weights] = self._load_beside_target(self.draft_model, weights, target_cost)
             except ForerunError as error:
                 if is_given:
                     raise
@@ -167,21 +186,20 @@ class ModelStore:
         return self.drafts[weights]
 
     def load_trained(self, weights: str) -> tuple[TrainedBackend, CostHint]:
-        if (drafter := self.given.trained) is None:
+        drafter = self.given.trained
+        if drafter is None:
             raise UnavailableError("there is no trained drafter: make one with forerun train, and give it as the draft")
         if check_choice("weight format", weights, FORMATS) not in self._trained:
             plan = self.loader.plan_trained(drafter, weights)
-            pages = max(1, self._pages_beside(self._page_bytes + plan.page_bytes))
-            backend = plan.start(pages, self._idle_pages(pages))
-            self._beside.append(
-                _Beside(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.page_bytes, plan.cost_hint)
+            cost = StateCost(plan.page_bytes)
+            pages = self.memory.pages_for_draft(cost, self._target_cost(), self.spare_memory())
+            backend = plan.start(pages, self.memory.idle_pages(pages))
+            self._add_draft(
+                LoadedDraft(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.cost_hint), cost
             )
-            self._trained[weights], self.given.used = (backend, plan.cost_hint), True
+            self._trained[weights] = backend, plan.cost_hint
+            self.given.used = True
         return self._trained[weights]
-
-    @property
-    def draft_model(self) -> Model:
-        return self.given.model
 
     def load_member(self, name: str, weights: str) -> Callable[[], Backend]:
         if self.model.traits.has_encoder:
@@ -194,68 +212,57 @@ class ModelStore:
         if not model.shares_ids_with(self.model):
             raise ForerunError(f"{model.name} has other tokens than {self.model.name}, so they cannot be composed")
         self.given.used |= name == "draft" and self.given.names_a_model
-        if (key := (name, check_choice("weight format", weights, FORMATS))) not in self._members:
-            self._members[key] = self._load_beside(model, weights, self._page_bytes)
+        key = name, check_choice("weight format", weights, FORMATS)
+        if key not in self._members:
+            self._members[key] = self._load_beside_target(model, weights, self._target_cost())
         return lambda: self._members[key]
 
     def views(self) -> Views:
         if not isinstance(self.loader, NativeLoader):
             raise UnavailableError("only the native back end has views of a model: choose another recipe")
-        self._views = self._views or Views(self.loader, self.model.config)
-        return self._views
+        if self._target.views is None:
+            self._target.views = Views(self.loader, self.model.decoder)
+        return self._target.views
 
     def embeddings(self) -> Embeddings:
         return self.loader.embeddings()
 
-    def _load_beside(self, draft: Model, weights: str, target_page_bytes: int) -> Backend:
+    def _target_cost(self) -> StateCost:
+        views = self._target.views
+        return StateCost(self.loader.page_bytes + (views.extra_page_bytes if views else 0), self.loader.fixed_pages)
+
+    def _load_beside_target(self, draft: Model, weights: str, target_cost: StateCost) -> Backend:
         _check_encoder(draft, self.model)
-        is_gguf_file = not (draft.repository or draft.live)
-        on_the_cpu = is_gguf_file or not (self.loader.accelerator or draft.why_not_native)
-        if not on_the_cpu:
-            weights = weights if weights in FLOAT_BYTES else "auto"
-        elif draft.declared_format is None and NativeLoader(draft, "auto", self.pool).packed not in FLOAT_BYTES:
-            weights = "auto"  # quantising it again would only lose more
-        loader = choose_loader(
-            draft, weights, "native" if on_the_cpu else "torch", self.loader.accelerator or "cpu", self.pool
-        )
-        pages = self._pages_beside(target_page_bytes + loader.page_bytes)
-        pages = max(1, min(pages, loader.spare_memory() // 2 // loader.page_bytes))  # it may be on another device
-        backend = loader.start(pages, self._idle_pages(pages))
+        loader, weights = self._loader_for(draft, weights)
+        cost = StateCost(loader.page_bytes, loader.fixed_pages)
+        planned = self.memory.pages_for_draft(cost, target_cost, self.spare_memory())
+        on_its_device = loader.spare_memory() // 2 // loader.page_bytes
+        pages = max(1, min(planned, on_its_device))
+        backend = loader.start(pages, self.memory.idle_pages(pages))
         if backend.shapes == "roots":
             raise ForerunError(f"{draft.name} cannot take back a guess, so it cannot draft: choose another")
-        self._beside.append(_Beside(f"{draft.name} {weights}", backend, loader.page_bytes, loader.cost_hint))
+        self._add_draft(LoadedDraft(f"{draft.name} {weights}", backend, loader.cost_hint), cost)
         return backend
 
-    def _pages_beside(self, page_bytes: int) -> int:
-        """Once the target has loaded, what is free says nothing of the budget, so a draft gets as many as it has."""
-        started = vars(self._first or self).get("target")
-        return int(started.total_pages) if started else self._allot(page_bytes + self._draft_page_bytes).pages
+    def _loader_for(self, draft: Model, weights: str) -> tuple[Loader, str]:
+        """A draft runs natively unless the target is on an accelerator. Also returns the format that it then gets."""
+        is_gguf_file = not (draft.repository or draft.live)
+        is_native = is_gguf_file or not (self.loader.accelerator or draft.why_not_native)
+        if not is_native and weights not in FLOAT_BYTES:
+            weights = "auto"
+        elif is_gguf_file and NativeLoader(draft, "auto", self.pool).packed not in FLOAT_BYTES:
+            weights = "auto"  # quantising it again would only lose more
+        backend = "native" if is_native else "torch"
+        return choose_loader(draft, weights, backend, self.loader.accelerator or "cpu", self.pool), weights
 
-    @property
-    def _draft_page_bytes(self) -> int:
-        return sum(each.page_bytes for each in self._beside)
+    def _add_draft(self, draft: LoadedDraft, cost: StateCost) -> None:
+        self.loaded_drafts.append(draft)
+        self.memory.add_draft(cost)
 
-    @property
-    def _page_bytes(self) -> int:
-        return self.loader.page_bytes + (self._views.extra_page_bytes if self._views else 0)
 
-    def _spare_memory(self) -> int:
-        return self.loader.spare_memory() - (self._views.extra_bytes if self._views else 0)
-
-    @property
-    def _node_bytes(self) -> int:
-        """Logits from the target and from a draft model, and a grammar's mask."""
-        return (4 + 4 + 1) * self.model.vocab_size
-
-    def _allot(self, page_bytes: int) -> Allotment:
-        """On the CPU, pages cost nothing until they are used."""
-        spare = self._spare_memory()
-        return divide(spare // 2 if self._budget is None else min(self._budget, spare), page_bytes, self._node_bytes)
-
-    def _idle_pages(self, pages: int) -> int:
-        """A budget that the user did not choose is not filled with old prefixes, beyond one whole context."""
-        context = self.asked_context or self.model.context
-        return pages if self._budget else max(pages // 4, -(-context // _core.PAGE_SLOTS))
+def _usual_threads(backend: str) -> int:
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if backend == TENSOR_PARALLEL else 1
+    return max(1, default_threads() // processes)
 
 
 def _check_encoder(draft: Model, target: Model) -> None:

@@ -1,19 +1,20 @@
 """A model's config, tokenizer and, when they are first needed, weights."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.files import read_json_object
 from forerun.models.adapters import adapted_vocab_size, find_base
-from forerun.models.config import Config, check_causal, parse_config, parse_model_config
 from forerun.models.damage import check_not_zeroed
 from forerun.models.generation_config import read_generation_config
-from forerun.models.gguf import decoder as gguf_decoder
 from forerun.models.gguf.files import find_files, is_gguf
 from forerun.models.gguf.header import read_gguf
 from forerun.models.gguf.sampling import as_generation_config
+from forerun.models.gguf.settings import family_from_header
+from forerun.models.gguf.tensor_names import with_transformers_names
 from forerun.models.gguf.vocabulary import build_tokenizer
 from forerun.models.repository import ADAPTER, Repository
 from forerun.models.safetensors_files import read_checkpoint
@@ -28,6 +29,9 @@ from forerun.models.transformers_config import (
     traits_of,
     vocabulary_and_context,
 )
+from forerun.nn.decoder import Decoder, Dimensions
+from forerun.nn.families import from_model_config
+from forerun.nn.families.llama import Llama
 
 
 class Live(NamedTuple):
@@ -35,22 +39,6 @@ class Live(NamedTuple):
 
     network: Any
     borrowed: bool = True  # then nothing about it may be changed
-
-
-class Dimensions(NamedTuple):
-    layers: int
-    width: int
-    vocabulary: int
-
-    @property
-    def final(self) -> int:
-        """The number of the hidden state that has had the final norm."""
-        return self.layers + 1
-
-    def check_width(self, width: int) -> int:
-        if width != self.width:
-            raise ForerunError(f"it takes states of width {width}, and the target's have {self.width}")
-        return width
 
 
 ModelName = str | os.PathLike[str]
@@ -103,7 +91,7 @@ class Model:
             check_causal(raw)
             if self.adapter:
                 raise UnsupportedError("an adapter is not supported")
-            self._config = parse_model_config(raw)
+            self._describe(from_model_config(raw))
         except UnsupportedError as error:
             self.why_not_native = f"{self.name}: {str(error).rsplit(': ', 1)[0]} by the native back end"
             require_torch(self.why_not_native)
@@ -111,8 +99,6 @@ class Model:
             (self.vocab_size, self.context), self.traits = vocabulary_and_context(config), traits_of(config)
         except ForerunError as error:
             raise ForerunError(f"config.json of {self.name}: {error}") from None
-        else:
-            self.vocab_size, self.context = self._config.vocab_size, self._config.context
         if self.adapter:
             self.vocab_size = adapted_vocab_size(self.adapter) or self.vocab_size
         self.declared_format = "f32" if (raw.get("dtype") or raw.get("torch_dtype")) == "float32" else "bf16"
@@ -128,27 +114,32 @@ class Model:
         tensors = by_name(item for _, part in parts for item in part.items())
         check_not_zeroed(tensors)
         try:
-            self._config = parse_config(gguf_decoder.as_config(metadata, tensors))
-            named = gguf_decoder.renamed(metadata, tensors, self._config)
+            family = family_from_header(metadata, tensors)
+            self._describe(family)
+            named = with_transformers_names(tensors, metadata["general.architecture"], self._decoder)
             codec, settings, self._listed_ends = build_tokenizer(metadata)
         except ForerunError as error:
             raise ForerunError(f"{self.name}: {error}") from None
-        self.vocab_size, self.context = self._config.vocab_size, self._config.context
         self.declared_format, self.tokenizer = None, Tokenizer(self.name, codec, settings)
         self.generation_config = as_generation_config(metadata)
         self.checkpoint = Checkpoint(self.name, paths, named, is_gguf=True)
 
+    def _describe(self, family: Llama) -> None:
+        self._decoder = family.decoder()
+        self.vocab_size = family.vocab_size
+        self.context = family.context()
+
     @property
-    def config(self) -> Config:
-        """For the native back end."""
+    def decoder(self) -> Decoder:
+        """The network, as the config describes it to the native back end."""
         if self.why_not_native:
             raise ForerunError(f"{self.why_not_native}: leave backend out")
-        return self._config
+        return self._decoder
 
     @cached_property
     def dimensions(self) -> Dimensions:
         if not self.why_not_native:
-            return Dimensions(self.config.layers, self.config.hidden_size, self.vocab_size)
+            return self.decoder.dimensions
         text = (self.live.network.config if self.live else self.transformers_config).get_text_config(decoder=True)
         return Dimensions(getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0), self.vocab_size)
 
@@ -157,7 +148,9 @@ class Model:
         """Downloads the weights."""
         assert self.repository  # a GGUF file's is set when it is opened
         checkpoint = read_checkpoint(self.repository)
-        return checkpoint if self.why_not_native else with_native_names(checkpoint, self._config.tied_embeddings)
+        if self.why_not_native:
+            return checkpoint
+        return with_native_names(checkpoint, tied=self._decoder.head.weight == self._decoder.embedding.weight)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -173,6 +166,19 @@ class Model:
         """Either vocabulary may have extra tokens at its end, or other markers, which costs a guess at most."""
         if self.tokenizer.origin and self.tokenizer.origin == target.tokenizer.origin:
             return True
-        own = {token: text for text, token in self.tokenizer.vocabulary().items() if text not in self.tokenizer.added}
+        texts = {token: text for text, token in self.tokenizer.vocabulary().items() if text not in self.tokenizer.added}
         theirs = (item for item in target.tokenizer.vocabulary().items() if item[0] not in target.tokenizer.added)
-        return all(own.get(token, text) == text for text, token in theirs)
+        return all(texts.get(token, text) == text for text, token in theirs)
+
+
+def check_causal(config: Mapping[str, Any]) -> None:
+    """No back end can generate from a model whose tokens see later ones, such as a model for embeddings."""
+    for settings in (config, config.get("text_config")):
+        if not isinstance(settings, Mapping):
+            continue
+        if not settings.get("is_causal", True):
+            raise ForerunError("is_causal is false, so the model cannot generate text: choose a causal model")
+        if settings.get("use_bidirectional_attention") in (True, "all"):
+            raise ForerunError(
+                "use_bidirectional_attention is set, so the model cannot generate text: choose a causal model"
+            )

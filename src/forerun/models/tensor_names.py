@@ -11,8 +11,10 @@ import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
+from forerun.nn import decoder
 
-EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS = f"{decoder.EMBEDDINGS}.weight"
+HEAD = f"{decoder.HEAD}.weight"
 
 _HARMLESS = re.compile(
     r"""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.models.bfloat16 import widened
+from forerun.nn.ops import Weight
 from forerun.stored import read_header
 from forerun.tree import Floats
 
@@ -88,6 +89,10 @@ class Checkpoint:
         if tensor.shape != shape or not math.prod(shape):
             raise self.mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
         return tensor
+
+    def vector(self, weight: Weight) -> Floats:
+        """A norm's weight or a bias, as it is applied."""
+        return self.tensors[weight.name].read_floats() + np.float32(0 if self.is_gguf else weight.offset)
 
     def mismatch(self, how: str) -> ForerunError:
         if self.is_gguf:

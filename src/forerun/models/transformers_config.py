@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.errors import ForerunError, check_integer, first_line
-from forerun.models.config import LONGEST_CONTEXT
-from forerun.models.rope import FULL, scaled_context
+from forerun.nn.rope import FULL, LONGEST_CONTEXT, scaled_context
 
 _LENGTHS = ("max_target_positions", "max_position_embeddings", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048  # for a model without positions
@@ -51,11 +50,11 @@ def vocabulary_and_context(config: Any) -> tuple[int, int]:
     text = config.get_text_config(decoder=True)
     stated = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), _UNSTATED_CONTEXT)
     rope = getattr(text, "rope_parameters", None) or {}
-    local_rope = FULL in rope
-    if local_rope:
+    is_by_layer_type = FULL in rope
+    if is_by_layer_type:
         rope = rope[FULL] or {}
     elif original := getattr(text, "original_max_position_embeddings", None):
         rope = {**rope, "original_max_position_embeddings": original}
-    context = scaled_context(rope, check_integer("max_position_embeddings", stated, 2, 2**53), local_rope)
+    context = scaled_context(rope, check_integer("max_position_embeddings", stated, 2, 2**53), is_by_layer_type)
     vocab_size = check_integer("vocab_size", getattr(text, "vocab_size", None), 1, 2**24)
     return vocab_size, min(context, LONGEST_CONTEXT)

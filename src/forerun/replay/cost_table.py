@@ -101,7 +101,7 @@ def _row_count(text: str) -> int:
 
 def measure_cost_table(models: ModelStore) -> CostTable:
     return CostTable(
-        _measure(models.target, models.context, 5),
+        _measure(models.load_target(), models.context, 5),
         {weights: _measure(draft, models.context, 15) for weights, draft in models.drafts.items()},
     )
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.base import Backend, Cache, CostHint, Rows
-from forerun.backends.pages import PagedCaches
+from forerun.backends.base import WHOLE_PASS, Backend, CostHint, PassResult, PassSpec, Rows
+from forerun.backends.state.caches import PagedCaches
+from forerun.engine.memory import MOST_DRAFT_NODES, MOST_TABLE_BYTES, Allotment
 from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError, UnavailableError
 from forerun.machine import free_memory
@@ -50,19 +50,23 @@ class RecordedTarget(PagedCaches):
 
     def __init__(self, context: int, vocab_size: int, costs: Costs, hint: CostHint, clock: ReplayClock) -> None:
         super().__init__(2**20, _core.PAGE_SLOTS)
-        self.context, self.vocab_size, self.cost_hint = context, vocab_size, hint
-        self._costs, self._clock = costs, clock
+        self.context = context
+        self.vocab_size = vocab_size
+        self.cost_hint = hint
+        self._costs = costs
+        self._clock = clock
         self.recording: Recording  # set before each request
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
         with self._clock.taking(_price(self._costs, work, 1)):
-            return [self._recall(*item[:4]) for item in work]
+            self.begin_pass(work)
+            return [PassResult(self._recall(item)) for item in work]
 
-    def _recall(self, cache: Cache, tokens: Sequence[int], parents: Sequence[int], outputs: int) -> Floats:
-        self.has_room(cache, len(tokens))
-        cache.pending_tokens += tokens
-        cache.pending_parents += parents
-        logits, first = np.full((outputs, self.vocab_size), -np.inf, np.float32), len(cache.pending_tokens) - outputs
+    def _recall(self, item: Rows) -> Floats:
+        self.add_pending(item)
+        cache = item.cache
+        logits = np.full((item.outputs, self.vocab_size), -np.inf, np.float32)
+        first = len(cache.pending_tokens) - item.outputs
         recording = self.recording
         for position, node in enumerate(
             cache.pending_path(recording.tokens[len(cache.tokens) : -1]), len(cache.tokens)
@@ -87,18 +91,20 @@ class PricedDraft:
     """A real draft model whose passes take the table's time."""
 
     def __init__(self, backend: Backend, costs: Costs, clock: ReplayClock) -> None:
-        self._backend, self._costs, self._clock = backend, costs, clock
+        self._backend = backend
+        self._costs = costs
+        self._clock = clock
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
         share = 1.0
-        if wanted is not None:
+        if (wanted := spec.wanted) is not None:
             with self._clock.taking(0):
                 share = float(np.logical_or.reduceat(wanted, np.arange(0, len(wanted), _core.PANEL)).mean())
         with self._clock.taking(_price(self._costs, work, share)):
-            return self._backend.forward(work, wanted)
+            return self._backend.forward(work, spec)
 
 
 class ReplayedModels(ModelStore):
@@ -118,8 +124,14 @@ class ReplayedModels(ModelStore):
             raise ForerunError(
                 f"the trace was recorded with weights in {trace.weights!r:.40}: give that model as --model"
             )
-        self._trace, self._table, self._clock = trace, table, ReplayClock(host_time)
+        self._trace = trace
+        self._table = table
+        self._clock = ReplayClock(host_time)
         self.loader.packed = trace.weights  # type: ignore[misc]
+
+    def load_target(self) -> RecordedTarget:
+        self.memory.allotment = Allotment(self.target.total_pages, MOST_DRAFT_NODES, MOST_TABLE_BYTES)
+        return self.target
 
     @cached_property
     def target(self) -> RecordedTarget:
@@ -147,5 +159,5 @@ class ReplayedModels(ModelStore):
     def views(self) -> NoReturn:
         raise UnavailableError("a replay has no target to take a view of: race this recipe for real")
 
-    def _spare_memory(self) -> int:
+    def spare_memory(self) -> int:
         return free_memory()

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 import torch
 
 from forerun.errors import ForerunError, UnavailableError
-from forerun.models.drafters.formats import make_network
 from forerun.models.model import Model
 from forerun.training.answers import Answerer, sampled
 from forerun.training.batches import BatchSampler
@@ -22,7 +21,6 @@ from forerun.training.rollouts import recorded_rollout
 from forerun.training.session import Session
 from forerun.training.students import standalone, starts
 from forerun.training.students.base import Student
-from forerun.training.students.designs import WINDOW, design
 from forerun.training.trainer import Trainer, frozen_like
 
 _ON_POLICY_CYCLES = 4
@@ -56,8 +54,8 @@ class DrafterRun:
             self._taps, self._window = list[int](), standalone.WINDOW
             self._can_draft_at_start = not (plan.width or self._layers)
         elif given.name is None:
-            config = design(plan, target, starts.vocabulary_size(plan, target))
-            self._taps, self._window = list(make_network(config, (), target.dimensions).taps), WINDOW
+            _, network = starts.new_network(plan, target)
+            self._taps, self._window = list(network.taps), starts.WINDOW
             self._can_draft_at_start = False
         else:
             if not given.trained or given.trained.network.kind != plan.architecture:
@@ -174,7 +172,7 @@ class DrafterRun:
             return standalone.ModelStudent(
                 self._base, session.target, like.device, self._layers, plan.width, plan.exits
             )
-        assert models.target  # its tables are needed
+        models.load_target()  # its tables are needed
         if models.given.trained is None:
             return starts.new_student(plan, session.target, models.loader, examples, like)
         return starts.continued_student(models.given.trained, session.target, models.loader, like, examples)

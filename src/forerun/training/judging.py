@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.backends.base import PREFILL_ROWS, Layered, Rows
+from forerun.backends.base import PREFILL_ROWS, PassSpec, chain_rows
 from forerun.backends.branches import prefill
-from forerun.backends.prefixes import common_prefix
+from forerun.backends.state.prefixes import common_prefix
 from forerun.bench.arithmetic import Sum, arithmetic_questions, draw_problem
 from forerun.bench.prompts import Question
 from forerun.engine.store import ModelStore
@@ -77,16 +77,18 @@ def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[l
 
 
 def _states(models: ModelStore, before: list[int], tokens: list[int]) -> Floats:
-    target, parts = models.target, []
-    assert isinstance(target, Layered)
+    target = models.target
+    spec = PassSpec(taps=[models.model.dimensions.final])
+    parts = []
     cache = target.open(before)
     try:
-        if not (prefill(target, cache, before) and target.has_room(cache, len(tokens))):
+        if not (prefill(target, cache, before) and target.reserve(cache, len(tokens))):
             raise ForerunError("there is no room for a pair of answers: raise memory")
         for start in range(0, len(tokens), PREFILL_ROWS):
             chunk = tokens[start : start + PREFILL_ROWS]
-            rows = Rows(cache, chunk, range(-1, len(chunk) - 1), 0)
-            parts.append(target.inspect([rows], [models.model.dimensions.final])[0][1][0])
+            ((_, states),) = target.forward([chain_rows(cache, chunk)], spec)
+            assert states is not None
+            parts.append(states[0])
             target.commit(cache, chunk)
     finally:
         target.close(cache)

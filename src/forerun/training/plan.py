@@ -6,19 +6,25 @@ from pathlib import Path
 
 from forerun.errors import ForerunError, check_choice, check_integer, check_number
 from forerun.models.drafters.decision import KINDS as DECISIONS
+from forerun.nn.drafters import NETWORKS
 from forerun.prompts.columns import Columns
 
-NETWORKS = ("eagle3", "eagle", "medusa", "hydra", "mlp-speculator", "redrafter", "kangaroo", "eesd", "parallel")
 STANDALONE = "standalone"
 ARCHITECTURES = (*NETWORKS, STANDALONE, *DECISIONS)
 DIVERGENCES = ("forward-kl", "reverse-kl", "js", "tv", "tvd++")
-_FED_BACK = ("eagle3", "eagle", "hydra", "mlp-speculator", "redrafter")
+
+
+def _taking_objective(objective: str) -> tuple[str, ...]:
+    return tuple(kind for kind, network in NETWORKS.items() if objective in network.training.objectives)
+
+
+def _taking_option(option: str) -> tuple[str, ...]:
+    return tuple(kind for kind, network in NETWORKS.items() if option in network.training.options)
+
+
 ADDITIONS = {
     "adaspec": (*NETWORKS, STANDALONE),
-    "hass": ("eagle",),
-    "fspad": ("eagle",),
-    "coral": ("eagle", "eagle3"),
-    "griffin": _FED_BACK,
+    **{objective: _taking_objective(objective) for objective in ("hass", "fspad", "coral", "griffin")},
 }
 """Objectives that go with a divergence, and the architectures that take each."""
 ACROSS_STEPS = ("hass", "coral", "griffin")
@@ -27,9 +33,9 @@ TEXTS = ("target", "draft", "interleaved")
 _ONLY_FOR = {
     "width": (STANDALONE,),
     "exits": (STANDALONE,),
-    "layers": (STANDALONE, "kangaroo", "eesd", "parallel"),
-    "depth": tuple(name for name in NETWORKS if name not in ("kangaroo", "eesd")),
-    "vocabulary": NETWORKS,
+    "layers": (STANDALONE, *_taking_option("layers")),
+    "depth": _taking_option("depth"),
+    "vocabulary": tuple(NETWORKS),
     "batch_tokens": (*NETWORKS, STANDALONE),
 }
 _RANGES = {"answers": (2, 2**31), "steps": (1, 2**31), "batch_tokens": (1, 2**20), "depth": (1, 16)}

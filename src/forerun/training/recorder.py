@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun import _core
 from forerun.drafting.base import Drafter, DraftRequest, Step
-from forerun.drafting.trained.reading import Reading
+from forerun.drafting.trained.state_buffer import StateBuffer
 from forerun.models.bfloat16 import narrowed
 from forerun.training.examples import Example
 from forerun.tree import DraftTree, Drawn, Floats
@@ -18,7 +18,7 @@ TOP_TOKENS = 32
 
 @dataclass
 class _Notes:
-    reading: Reading | None = None
+    reading: StateBuffer | None = None
     top_probs: list[tuple[list[int], list[float]]] = field(default_factory=list)
     end: int = 0  # the position after the last law's
 
@@ -57,7 +57,7 @@ class Recorder(Drafter):
     def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
         notes = self._notes.setdefault(request, _Notes())
         if len(notes.top_probs) < self._longest:
-            notes.reading = notes.reading or Reading(position, position)
+            notes.reading = notes.reading or StateBuffer(position, position)
             rows = np.concatenate([states[tap] for tap in self.needs_states], axis=1)
             notes.reading.add(position, rows, self._window + self._longest + len(rows))
 

@@ -1,18 +1,19 @@
 """A back end made of back ends."""
 
-from collections import Counter
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.backends.base import Backend, Cache, CostHint, Rows
+from forerun.backends.base import WHOLE_PASS, Backend, Cache, CostHint, PassResult, PassSpec, Rows
 from forerun.backends.composed.follower import Follower
 from forerun.backends.composed.terms import Member, Said, Term
-from forerun.backends.pages import PagedCaches
+from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.layer_state import LayerState
 from forerun.errors import EngineError, ForerunError
 from forerun.models.inputs import Attachment
 from forerun.tree import Branch, Floats
@@ -32,6 +33,30 @@ class _Sequence:
     pending_marks: dict[int, bool] = field(default_factory=dict)
 
 
+class _Sequences(LayerState):
+    """For each sequence, a cache in each member. A member catches up when it is next asked, so a fork starts bare."""
+
+    def __init__(self, backends: Mapping[Member, Backend]) -> None:
+        self._backends = backends
+        self.by_cache: WeakKeyDictionary[Cache, _Sequence] = WeakKeyDictionary()
+
+    def commit(self, cache: Cache, path: Sequence[int]) -> None:
+        sequence = self.by_cache[cache]
+        for position, node in enumerate(path, len(cache.tokens)):
+            if node in sequence.pending_marks:
+                sequence.marks[position] = sequence.pending_marks[node]
+
+    def fork(self, source: Cache, fork: Cache) -> None:
+        followers = {member: Follower(backend, fork.owner) for member, backend in self._backends.items()}
+        marks = self.by_cache[source].marks if source in self.by_cache else {}
+        self.by_cache[fork] = _Sequence(followers, dict(marks))
+
+    def free(self, cache: Cache) -> None:
+        if sequence := self.by_cache.pop(cache, None):
+            for member, follower in sequence.followers.items():
+                follower.close(member.reads(cache.tokens))
+
+
 class ComposedBackend(PagedCaches):
     """Its own pages hold nothing: they ration the members'. Members of one model share its passes.
 
@@ -39,37 +64,40 @@ class ComposedBackend(PagedCaches):
     """
 
     def __init__(self, formula: Term, vocab_size: int) -> None:
-        self._formula, self.members, self.vocab_size = formula, formula.members(), vocab_size
+        self._formula = formula
+        self.members = formula.members()
+        self.vocab_size = vocab_size
         self._backends = {member: member.backend() for member in self.members}
-        backends, slots = list(self._backends.values()), self.members[0].backend().page_slots
+        backends = list(self._backends.values())
+        slots = backends[0].page_slots
         pages = min(
-            backend.total_pages // Counter(backends)[backend] - -(-len(member.prompt) // slots)
+            backend.total_pages // backends.count(backend) - backend.fixed_pages - math.ceil(len(member.prompt) / slots)
             for member, backend in self._backends.items()
         )
-        self.context = min(pages * slots, *(b.context - len(member.prompt) for member, b in self._backends.items()))
+        contexts = [backend.context - len(member.prompt) for member, backend in self._backends.items()]
+        self.context = min(pages * slots, *contexts)
         if self.context < 2:
             raise ForerunError("the composed target's prompts fill its context: shorten them, or raise memory")
-        super().__init__(pages, slots, pages // 4)
+        state = _Sequences(self._backends)
+        self._sequences = state.by_cache
+        super().__init__(pages, slots, pages // 4, [state])
         self.shapes = max((backend.shapes for backend in backends), key=("trees", "chains", "roots").index)
         self.cost_hint = CostHint(*np.sum([backend.cost_hint for backend in backends], axis=0).tolist())
-        self._sequences: WeakKeyDictionary[Cache, _Sequence] = WeakKeyDictionary()
 
     def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
+        """The last cached tokens are computed again if the formula looks back at them."""
         if attachment:
             raise EngineError("a composed target reads only text")
-        cache = super().open(tokens[: max(0, self.reusable(tokens, owner) - self._formula.lookback)], owner)
-        self._sequences[cache] = _Sequence({member: Follower(b, owner) for member, b in self._backends.items()})
-        return cache
+        return super().open(tokens[: max(0, self.reusable(tokens, owner) - self._formula.lookback)], owner)
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
         """Takes what the loop gives: nothing pending, and a chain up to the first node that needs logits."""
-        if not all(self.has_room(item.cache, len(item.tokens)) for item in work):
-            raise EngineError("the cache is full: raise memory")
+        self.begin_pass(work)
         queries = list(map(self._query, work))
         answers = self.ask(queries, self.members)
-        results = [self._compose(*each) for each in zip(work, queries, answers, strict=True)]
-        for cache, tokens, parents, *_ in work:
-            cache.pending_tokens, cache.pending_parents = list(tokens), list(parents)
+        results = [PassResult(self._compose(*each)) for each in zip(work, queries, answers, strict=True)]
+        for item in work:
+            self.add_pending(item)
         return results
 
     def ask(self, queries: Sequence[Query], members: Sequence[Member]) -> list[dict[Member, Mapping[Branch, Floats]]]:
@@ -91,17 +119,6 @@ class ComposedBackend(PagedCaches):
         branches = self._sequences[cache].followers[member].move_to(member.reads(text))
         return branches is not None and () in branches.logits
 
-    def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
-        sequence, path = self._sequences[cache], enumerate(cache.pending_path(tokens), len(cache.tokens))
-        sequence.marks |= {at: sequence.pending_marks[node] for at, node in path if node in sequence.pending_marks}
-        super().commit(cache, tokens)
-
-    def close(self, cache: Cache) -> None:
-        if sequence := self._sequences.pop(cache, None):
-            for member, follower in sequence.followers.items():
-                follower.close(member.reads(cache.tokens))
-        super().close(cache)
-
     def forget(self) -> None:
         super().forget()
         for backend in self._backends.values():
@@ -121,28 +138,31 @@ class ComposedBackend(PagedCaches):
     ) -> list[dict[Member, Mapping[Branch, Floats]]] | None:
         answers: list[dict[Member, Mapping[Branch, Floats]]] = [{} for _ in queries]
         for backend in dict.fromkeys(self._backends[member] for member in members):
-            own, work, plans = [member for member in members if self._backends[member] is backend], [], []
-            for query, answer, member in (
-                (*pair, member) for pair in zip(queries, answers, strict=True) for member in own
-            ):
+            work: list[Rows] = []
+            plans = []
+            sharers = [member for member in members if self._backends[member] is backend]
+            for (query, answer), member in product(zip(queries, answers, strict=True), sharers):
                 text = member.reads(query.text)
                 if (branches := self._sequences[query.cache].followers[member].move_to(text)) is None:
                     return None
                 answer[member] = branches.logits
                 if any(branch not in branches.logits for branch in query.branches):
                     rows, new = branches.missing(text, [*query.branches, *query.optional])
-                    if not backend.has_room(rows.cache, len(rows.tokens)):
+                    if not backend.reserve(rows.cache, len(rows.tokens)):
                         return None
                     work.append(rows)
                     plans.append((branches, new))
-            for (branches, new), logits in zip(plans, backend.forward(work) if work else (), strict=True):
-                branches.record(new, logits)
+            for (branches, new), result in zip(plans, backend.forward(work) if work else (), strict=True):
+                branches.record(new, result.logits)
         return answers
 
     def _compose(self, item: Rows, query: Query, answer: Mapping[Member, Mapping[Branch, Floats]]) -> Floats:
-        formula, sequence = self._formula, self._sequences[item.cache]
-        first, first_output = len(query.text) - 1 - len(item.cache.tokens), len(item.tokens) - item.outputs
-        logits, sequence.pending_marks = np.zeros((item.outputs, self.vocab_size), np.float32), {}
+        formula = self._formula
+        sequence = self._sequences[item.cache]
+        sequence.pending_marks = {}
+        first = len(query.text) - 1 - len(item.cache.tokens)
+        first_output = len(item.tokens) - item.outputs
+        logits = np.zeros((item.outputs, self.vocab_size), np.float32)
         for node, branch in enumerate(query.branches, first):
             said: Said = {member: rows[branch] for member, rows in answer.items()}
             if formula.lookback:
@@ -152,7 +172,9 @@ class ComposedBackend(PagedCaches):
         return logits
 
     def _marks_before(self, item: Rows, node: int) -> list[bool]:
-        sequence, lookback, marks = self._sequences[item.cache], self._formula.lookback, list[bool]()
+        sequence = self._sequences[item.cache]
+        lookback = self._formula.lookback
+        marks: list[bool] = []
         while len(marks) < lookback and (node := item.parents[node]) >= 0:
             marks.append(sequence.pending_marks[node])
         committed = len(item.cache.tokens)

@@ -1,172 +1,154 @@
-"""Runs a model on the C++ kernels."""
+"""Runs a language model on the C++ kernels."""
 
-import math
 import threading
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from itertools import accumulate, pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows
-from forerun.backends.native import decoder
+from forerun.backends.base import WHOLE_PASS, CostHint, PassResult, PassSpec, Rows, View
+from forerun.backends.native.graph import Segment, kv_shape, segment_of
+from forerun.backends.native.head_start import HeadStarts
+from forerun.backends.native.kv import NativeKv
 from forerun.backends.native.kv_scales import set_kv_scales
-from forerun.backends.native.sketch import Sketch, View
-from forerun.backends.native.weights import load_matrices
-from forerun.backends.pages import PagedCaches
-from forerun.errors import EngineError, ForerunError
-from forerun.models.model import Model
+from forerun.backends.native.traced_model import TracedModel
+from forerun.backends.state.caches import PagedCaches
+from forerun.errors import ForerunError
 from forerun.tree import Floats
-
-Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, int, int]
-"""As in csrc/batch.h."""
 
 
 class NativeBackend(PagedCaches):
+    shows_states = True
+
     def __init__(
         self,
-        model: Model,
+        model: TracedModel,
         weights: str,
         pool: _core.Pool,
-        shape: _core.KvShape,
+        context: int,
         cost_hint: CostHint,
         pages: int,
         idle_pages: int,
     ) -> None:
-        super().__init__(pages, _core.PAGE_SLOTS, idle_pages)
-        config = model.config
-        self.vocab_size = config.vocab_size
-        self.context, self.layers = config.context, config.layers
-        checkpoint = model.checkpoint
-        stacks = decoder.find_stacks(config, checkpoint)
-        self.weights = stacks["0.gate_up"].parts(weights)[0].format(weights).name
+        self.model = model
+        self.context = context
         self.cost_hint = cost_hint
-        self.weight_bytes = sum(stack.packed_bytes(weights) for stack in stacks.values())
-        # A pass reads all but a separate table of embeddings, of which it takes single rows.
-        self.streamed_bytes = self.weight_bytes - ("head" in stacks) * stacks["embeddings"].packed_bytes(weights)
-        self.layer_weights = sum(math.prod(stack.shape) for stack in stacks.values() if not stack.is_vocabulary)
-        skipped = sum(math.prod(stacks[f"0.{name}"].shape) for name in ("mix", "gate_up", "down"))
-        self.prefill_weights = self.layer_weights - skipped  # a prompt's rows stop at the last layer's attention
-        self.head_weights = config.vocab_size * config.hidden_size
-        self._model, self._stacks, self._pool = model, stacks, pool
-        self.sketches: WeakKeyDictionary[Cache, Sketch] = WeakKeyDictionary()
+        self.vocab_size = model.decoder.dimensions.vocabulary
+        self.layers = len(model.decoder.layers)
+        self.weights = model.main_format(weights)
+        self.weight_bytes = model.packed_bytes(weights)
+        self.streamed_bytes = model.streamed_bytes(weights)
+        self._pool = pool
         try:
-            self.store = _core.KvStore(shape, pages)
+            self._kv = NativeKv(_core.KvStore(kv_shape(model.slots, self.weights), pages))
         except MemoryError:
-            raise ForerunError(f"the system refused memory for the cache of {model.name}: lower memory") from None
-        if self.weights != "f32":  # which has a float32 cache
-            set_kv_scales(self.store, config, checkpoint, stacks)
-        self.program, self.arena, self.embedding_table, self.head_table = self.load(weights)
+            name = model.checkpoint.name
+            raise ForerunError(f"the system refused memory for the cache of {name}: lower memory") from None
+        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, [self._kv])
+        if self.weights != "f32":  # which has a float32 KV cache
+            set_kv_scales(self._kv.store, model)
+        self.loaded = model.load(weights, pool, self._kv.store)
+        self._quantised_graph: _core.Graph | None = None
+        self._head_starts = HeadStarts()
 
-    def load(self, weights: str) -> tuple[_core.Program, _core.Arena, _core.Matrix, _core.Matrix]:
-        """The model in this format, on the one cache, with its memory, embeddings and head."""
-        model = self._model
-        try:
-            arena = _core.Arena(sum(stack.packed_bytes(weights) for stack in self._stacks.values()))
-            matrices = load_matrices(arena, model.checkpoint, self._stacks, weights, self._pool.threads)
-        except MemoryError:
-            raise ForerunError(f"the system refused memory for {model.name}: lower memory or try weights q4") from None
-        program = _core.Program(self._pool, self.store)
-        decoder.describe(program, model.config, model.checkpoint, matrices)
-        return program, arena, matrices["embeddings"][0], matrices.get("head", matrices["embeddings"])[0]
+    def load_quantised_copy(self) -> None:
+        """For views with `quantised_weights`, which until then run on the model's own weights."""
+        self._quantised_graph = self._quantised_graph or self.model.load("q4", self._pool, self._kv.store).graph
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
-        return self._pass(work, (), wanted)[0]
-
-    def inspect(
-        self, work: Sequence[Rows], layers: Sequence[int], wanted: NDArray[np.bool_] | None = None
-    ) -> list[tuple[Floats, Floats]]:
-        logits, states = self._pass(work, layers, wanted)
-        assert states is not None
-        return list(zip(logits, split_states(states, work), strict=True))
-
-    def begin(self, work: Sequence[Rows], layer: int) -> list[Floats]:
-        """The target's pass goes on from these states, for the nodes that come in the same order."""
-        sketches, parts, stages = [], [], range(2 * layer + 1)
-        for cache, tokens, parents, new, _ in work:
-            sketch = self.sketches.pop(cache, None)  # until it is whole again
-            if not (sketch and sketch.is_of(View(exit=layer), len(cache.tokens), tokens[:-new], parents[:-new])):
-                sketch = Sketch.over(cache, View(exit=layer))
-            done = len(sketch.cache.pending_tokens)
-            sketches.append(sketch)
-            parts.append(Rows(sketch.cache, tokens[done:], parents[done:], 0))
-        _, states = self.program.run(list(map(segment_of, parts)), None, on_main_thread(), stages, taps=stages[::2])
-        assert states is not None
-        for item, sketch, part, own in zip(work, sketches, parts, split_states(states, parts), strict=True):
-            self.note_pending(part)
-            sketch.states.append(own)
-            self.sketches[item.cache] = sketch
-        return [sketch.states[-1][-1, -item.outputs :] for item, sketch in zip(work, sketches, strict=True)]
-
-    def _pass(
-        self, work: Sequence[Rows], layers: Sequence[int], wanted: NDArray[np.bool_] | None
-    ) -> tuple[list[Floats], Floats | None]:
-        if not all(self.has_room(item.cache, len(item.tokens)) for item in work):
-            raise EngineError("the cache is full: raise memory")
-        segments, early = list(map(segment_of, work)), self._early_layers(work) if self.sketches else None
-        taps = [min(2 * n, 2 * self.layers + 1) for n in layers]
-        if early is None:
-            logits, states = self.program.run(segments, wanted, on_main_thread(), taps=taps)
-        else:
-            stages = range(2 * len(early) - 1, 2 * self.layers + 2)
-            taps = [tap for tap in taps if tap in stages]
-            logits, late = self.program.run(segments, wanted, on_main_thread(), stages, early[-1].ravel(), taps)
-            states = early[[n for n in layers if n < len(early)]]
-            states = states if late is None else np.concatenate([states, late])
-        return self.settle(work, logits), states
-
-    def settle(self, work: Sequence[Rows], logits: Floats) -> list[Floats]:
-        """Notes a finished pass's nodes as pending, and deals out its logits."""
-        results, first = [], 0
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
+        is_whole = spec.view is None and spec.inputs is None
+        logits, states = self._run_whole(work, spec) if is_whole else self._run_part(work, spec)
+        logits_by_item = _split(logits[:, : self.vocab_size], [item.outputs for item in work])
+        states_by_item = _split_states(states, work) if spec.taps else [None] * len(work)
         for item in work:
-            self.note_pending(item)
-            results.append(logits[first : first + item.outputs, : self.vocab_size])
-            first += item.outputs
-        return results
+            if is_whole or item.cache.is_scratch:
+                self.add_pending(item)
+        return list(map(PassResult, logits_by_item, states_by_item))
 
-    def drop_pending(self, cache: Cache) -> None:
-        self.sketches.pop(cache, None)
-        super().drop_pending(cache)
+    def _run_whole(self, work: Sequence[Rows], spec: PassSpec) -> tuple[Floats, Floats]:
+        """Where an early exit has left a head start, only the later layers run on every row."""
+        head_starts = [self._head_starts.take(item) if item.cache.scratch_forks else None for item in work]
+        self.begin_pass(work)
+        if all(states is None for states in head_starts):
+            return self._run(work, spec)
+        early = self._finish_early_layers(work, head_starts)
+        exit_layer = len(early) - 1
+        later_taps = [tap for tap in spec.taps if tap > exit_layer]
+        logits, later = self._run(work, spec._replace(taps=later_taps, inputs=early[-1], first_layer=exit_layer))
+        return logits, np.concatenate([early[[tap for tap in spec.taps if tap <= exit_layer]], later])
 
-    def _early_layers(self, work: Sequence[Rows]) -> Floats | None:
-        """Drops the sketches. If one has made a head start, gives every row's states up to its exit."""
-        sketches = [self.sketches.pop(item.cache, None) for item in work]
-        starts = [sketch.head_start(item) if sketch else None for sketch, item in zip(sketches, work, strict=True)]
-        if (first := next((start for start in starts if start is not None), None)) is None:
-            return None
-        done = [start if start is not None and len(start) == len(first) else first[:, :0] for start in starts]
+    def _finish_early_layers(self, work: Sequence[Rows], head_starts: Sequence[Floats | None]) -> Floats:
+        """Every row's states up to the first head start's exit, computing only those that no head start has."""
+        first = next(states for states in head_starts if states is not None)
+        exit_layer = len(first) - 1
+        known = [states if states is not None and len(states) == len(first) else first[:, :0] for states in head_starts]
         rest = [
-            item._replace(tokens=item.tokens[own.shape[1] :], outputs=0) for item, own in zip(work, done, strict=True)
+            item._replace(tokens=item.tokens[states.shape[1] :], outputs=0)
+            for item, states in zip(work, known, strict=True)
         ]
-        stages = range(2 * len(first) - 1)
-        _, states = self.program.run(list(map(segment_of, rest)), None, on_main_thread(), stages, taps=stages[::2])
-        assert states is not None
-        return np.concatenate(
-            [part for pair in zip(done, split_states(states, rest), strict=True) for part in pair], axis=1
+        _, computed = self._run(rest, PassSpec(taps=range(exit_layer + 1), view=View(exit=exit_layer)))
+        pairs = zip(known, _split_states(computed, rest), strict=True)
+        return np.concatenate([states for pair in pairs for states in pair], axis=1)
+
+    def _run_part(self, work: Sequence[Rows], spec: PassSpec) -> tuple[Floats, Floats]:
+        """A view, or a start from given hidden states."""
+        if spec.first_layer < self.layers:  # the norm and the head need no KV
+            self.begin_pass(work)
+        exit_layer = spec.view.exit if spec.view and spec.view.is_early_exit and spec.inputs is None else 0
+        if not exit_layer:
+            for item in work:
+                self._head_starts.record(item.cache, None)
+            return self._run(work, spec)
+        taps = sorted({*range(exit_layer + 1), *spec.taps})
+        logits, states = self._run(work, spec._replace(taps=taps))
+        for item, item_states in zip(work, _split_states(states[: exit_layer + 1], work), strict=True):
+            self._head_starts.record(item.cache, item_states)
+        return logits, states[[taps.index(tap) for tap in spec.taps]]
+
+    def _run(self, work: Sequence[Rows], spec: PassSpec) -> tuple[Floats, Floats]:
+        """One call of a graph. Returns the logits of all the outputs, and the states as [taps, rows, width]."""
+        view = spec.view
+        graph = self._quantised_graph if view and view.quantised_weights else None
+        logits, _, states = (graph or self.loaded.graph).run(
+            [self._segment_through(view, item) if view else segment_of(item) for item in work],
+            [] if spec.inputs is None else [spec.inputs.ravel()],
+            self._stages(spec),
+            [self.model.decoder.stage_giving[tap] for tap in spec.taps],
+            spec.wanted,
+            threading.current_thread() is threading.main_thread(),  # only there can a signal stop a pass
         )
+        assert logits is not None
+        rows = sum(len(item.tokens) for item in work)
+        return logits, states.reshape(len(spec.taps), rows, states.shape[1])
 
-    def _compact(self, cache: Cache, path: list[int]) -> None:
-        compact(self.store, cache, path)
+    def _stages(self, spec: PassSpec) -> list[int]:
+        """None listed means all."""
+        if spec.view is None and spec.inputs is None:
+            return []
+        decoder = self.model.decoder
+        view = spec.view or View()
+        embedding = [0] if spec.inputs is None else []
+        layers = decoder.stages_between(spec.first_layer, view.exit or self.layers, view.skipped)
+        return [*embedding, *layers, decoder.stage_giving[-1]]
 
-    def _copy_page(self, source: int, destination: int) -> None:
-        self.store.copy_page(source, destination)
+    def _segment_through(self, view: View, item: Rows) -> Segment:
+        """A window is a shorter page table: the first page, and then the last ones."""
+        pages, committed, parents, tokens, outputs, _, _ = segment_of(item)
+        dropped_pages = max(0, (committed - view.window) // self.page_slots - 1) if view.window else 0
+        left_out = dropped_pages * self.page_slots
+        pages = [*pages[:1], *pages[1 + dropped_pages :]]
+        committed -= left_out
+        # The last full page is read as it is, since attention leans on recent tokens.
+        quantised_pages = max(0, committed // self.page_slots - 1) if view.quantised_kv else 0
+        self._kv.quantise(pages[:quantised_pages])
+        return pages, committed, parents, tokens, outputs, left_out, quantised_pages
 
 
-def compact(store: _core.KvStore, cache: Cache, path: list[int]) -> None:
-    if path and path[-1] >= len(path):
-        store.compact(cache.pages, len(cache.tokens), [len(cache.tokens) + node for node in path])
+def _split(rows: Floats, counts: Sequence[int]) -> list[Floats]:
+    return [rows[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
-def segment_of(item: Rows) -> Segment:
-    cache = item.cache
-    return cache.pages, len(cache.tokens), [*cache.pending_parents, *item.parents], item.tokens, item.outputs, 0, 0
-
-
-def split_states(states: Floats, work: Sequence[Rows]) -> list[Floats]:
-    return np.split(states, np.cumsum([len(item.tokens) for item in work[:-1]], dtype=int), axis=1)
-
-
-def on_main_thread() -> bool:
-    """Only there can a signal stop a pass."""
-    return threading.current_thread() is threading.main_thread()
+def _split_states(states: Floats, work: Sequence[Rows]) -> list[Floats]:
+    ends = accumulate((len(item.tokens) for item in work), initial=0)
+    return [states[:, start:end] for start, end in pairwise(ends)]

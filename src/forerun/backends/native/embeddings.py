@@ -1,4 +1,4 @@
-"""The input embeddings, read from their packed matrix."""
+"""The input embeddings or the head, read from their packed matrix."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -6,32 +6,34 @@ from functools import cached_property
 import numpy as np
 
 from forerun import _core
+from forerun.nn.ops import Weight
 from forerun.tree import Floats
 
 
 class NativeEmbeddings:
-    def __init__(self, table: Callable[[], _core.Matrix], size: int, width: int, pool: _core.Pool) -> None:
-        self._table, self._size, self._width, self._pool = table, size, width, pool
+    def __init__(self, table: Callable[[], _core.Matrix], weight: Weight, pool: _core.Pool) -> None:
+        """`table` is called only once the model has loaded."""
+        self._table = table
+        self._vocab_size, self._width = weight.shape
+        self._pool = pool
 
     @cached_property
     def lengths(self) -> Floats:
-        rows = map(self._table().unpack, range(self._size))
-        return np.sqrt(np.fromiter((row @ row for row in rows), np.float32, self._size))
+        rows = map(self._table().unpack, range(self._vocab_size))
+        return np.sqrt(np.fromiter((row @ row for row in rows), np.float32, self._vocab_size))
 
     def rows(self, tokens: Sequence[int]) -> Floats:
         return np.array([self._table().unpack(token) for token in tokens])
 
     def products(self, tokens: Sequence[int]) -> Floats:
-        count = len(tokens)
-        products, _ = self._program.run([([0] * count, 0, [-1] * count, tokens, count, 0, 0)])
-        return products[:, : self._size]
+        products, _, _ = self._graph.run([], [self.rows(tokens).ravel()])
+        assert products is not None
+        return products[:, : self._vocab_size]
 
     @cached_property
-    def _program(self) -> _core.Program:
-        """A model of no layers, whose head is its embeddings."""
-        program = _core.Program(self._pool, _core.KvStore(_core.KvShape(_core.Format.f16, 1, 1, 1), 1))
-        vectors = program.buffer(self._width)
-        program.embed(self._table(), 1, vectors)
-        program.keep_outputs([vectors])
-        program.head(self._table(), vectors, 0)
-        return program
+    def _graph(self) -> _core.Graph:
+        graph = _core.Graph(self._pool, None)
+        vectors = _core.Columns(graph.buffer(self._width), 0, self._width)
+        graph.input(vectors)
+        graph.output_logits(self._table(), vectors, 1, 0)
+        return graph

@@ -4,16 +4,17 @@ Ordinary models need none. A model trained in bfloat16 may, since that type has 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.native.weights import Stack
-from forerun.models.config import Config
+from forerun.backends.native.traced_model import TracedModel
+from forerun.backends.native.tracer import Value
 from forerun.models.tensors import Checkpoint
+from forerun.nn.ops import Weight
+from forerun.tree import Floats
 
 # A layer is left as it is while the bound on its keys or values lies in this range. Below it, usual values, which are
 # some hundred times smaller than the bound, would be subnormal. Above it, they could overflow.
@@ -25,60 +26,54 @@ _SCALED_EXPONENT = 14
 _LARGEST_EXPONENT = 60
 
 
-def set_kv_scales(store: _core.KvStore, config: Config, checkpoint: Checkpoint, stacks: Mapping[str, Stack]) -> None:
-    width = config.kv_heads * config.head_dim
-    first_key = config.heads * config.head_dim
-    key_rows = range(first_key, first_key + width)
-    value_rows = range(first_key + width, first_key + 2 * width)
-    for layer in range(config.layers):
-        projection = _Projection(config, checkpoint, stacks[f"{layer}.qkv"], layer)
-        if config.family.head_norms:
-            key_norm = _norm_weight(config, checkpoint, f"model.layers.{layer}.self_attn.k_norm.weight")
-            key_scale = _scale_for(math.sqrt(config.head_dim) * np.abs(key_norm).max())
-        else:
-            key_scale = projection.scale(key_rows)
-        store.set_scales(layer, key_scale, projection.scale(value_rows))
+def set_kv_scales(store: _core.KvStore, model: TracedModel) -> None:
+    for node in model.nodes:
+        if node.op == "write_kv":
+            (slot,) = node.settings
+            keys, values = (_scale_of(value, model.checkpoint) for value in node.inputs)
+            store.set_scales(model.slots.index(slot), keys, values)
 
 
-class _Projection:
-    """A layer's stacked query, key and value matrices, with the RMS norm before them."""
+def _scale_of(value: Value, checkpoint: Checkpoint) -> float:
+    """One column shows that a layer is ordinary, so start-up reads only one row of its projection.
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, stack: Stack, layer: int) -> None:
-        self._checkpoint = checkpoint
-        self._stack = stack
-        self._prefix = f"model.layers.{layer}."
-        self._norm = _norm_weight(config, checkpoint, self._prefix + "input_layernorm.weight")
-
-    def scale(self, rows: range) -> float:
-        """One row shows that a layer is ordinary, so start-up reads no more of it.
-
-        If that row misleads, an overflow still ends its request with an error.
-        """
-        if _scale_for(self._bound(rows[:1])) == 1:
-            return 1.0
-        return _scale_for(self._bound(rows) + self._largest_bias(rows))
-
-    def _bound(self, rows: range) -> float:
-        """No output of these rows can be larger, since a normed input has the length sqrt(width) at most."""
-        first = rows.start
-        for tensor in self._stack.tensors:
-            if first < tensor.shape[0]:
-                break
-            first -= tensor.shape[0]
-        weights = replace(tensor, paired_rows=0).read_floats(first, len(rows))  # the order of rows does not matter
-        with np.errstate(invalid="ignore"):
-            lengths = np.linalg.norm(weights.reshape(len(rows), -1) * self._norm, axis=1)
-        return math.sqrt(len(self._norm)) * float(lengths.max())
-
-    def _largest_bias(self, rows: range) -> float:
-        names = (f"{self._prefix}self_attn.{part}.bias" for part in ("q_proj", "k_proj", "v_proj", "qkv_proj"))
-        biases = [self._checkpoint.tensors[name].read_floats() for name in names if name in self._checkpoint.tensors]
-        return float(np.abs(np.concatenate(biases)[rows.start : rows.stop]).max(initial=0)) if biases else 0.0
+    If that column misleads, an overflow still ends its request with an error.
+    """
+    if _scale_for(_bound(value[:, :1], checkpoint, with_bias=False)) == 1:
+        return 1.0
+    return _scale_for(_bound(value, checkpoint, with_bias=True))
 
 
-def _norm_weight(config: Config, checkpoint: Checkpoint, name: str) -> NDArray[np.float64]:
-    offset = 1 if config.family.gemma and not checkpoint.is_gguf else 0
-    return checkpoint.tensors[name].read_floats().astype(np.float64) + offset
+def _bound(value: Value, checkpoint: Checkpoint, with_bias: bool) -> float:
+    """No column of the value can be larger, before RoPE. It is infinite where the ops that made it give no bound."""
+    node = value.node
+    columns = slice(value.first, value.first + value.width)
+    match node.op:
+        case "rope":
+            return _bound(node.inputs[0][:, columns], checkpoint, with_bias)
+        case "add_bias":
+            bias = np.abs(checkpoint.vector(node.weights[0])[columns]).max() if with_bias else 0
+            return _bound(node.inputs[0][:, columns], checkpoint, with_bias) + float(bias)
+        case "rms_norm" if node.weights:  # a normed run has the length sqrt(width) at most
+            weight = checkpoint.vector(node.weights[0])
+            return math.sqrt(len(weight)) * float(np.abs(weight).max())
+        case "linear" if node.inputs[0].node.op == "rms_norm" and node.inputs[0].node.weights:
+            norm = checkpoint.vector(node.inputs[0].node.weights[0]).astype(np.float64)
+            rows = _read_rows(checkpoint, node.weights, value.first, value.width)
+            with np.errstate(invalid="ignore"):
+                return math.sqrt(len(norm)) * float(np.linalg.norm(rows * norm, axis=1).max())
+        case _:
+            return math.inf
+
+
+def _read_rows(checkpoint: Checkpoint, stack: Sequence[Weight], first: int, count: int) -> Floats:
+    """They all lie in one of the stacked weights."""
+    for weight in stack:
+        if first < weight.shape[0]:
+            break
+        first -= weight.shape[0]
+    tensor = replace(checkpoint.tensors[weight.name], paired_rows=0)  # the order of the rows does not matter
+    return tensor.read_floats(first, count).reshape(count, -1)
 
 
 def _scale_for(bound: float) -> float:

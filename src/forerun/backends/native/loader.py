@@ -1,96 +1,110 @@
 """What a model will take in memory and time on the native back end, known before it is loaded."""
 
-import math
 from functools import cached_property, partial
 
 from forerun import _core
 from forerun.backends.base import CostHint
-from forerun.backends.native import decoder, trained
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.embeddings import NativeEmbeddings
-from forerun.backends.native.weights import Stack
+from forerun.backends.native.graph import kv_shape
+from forerun.backends.native.traced_model import TracedModel
+from forerun.backends.native.trained import NativeTrained
 from forerun.backends.trained import TrainedPlan, weights_in_a_step
 from forerun.errors import ForerunError
 from forerun.machine import format_size, free_memory
 from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.model import Model
 from forerun.models.tensors import FLOAT_BYTES
+from forerun.nn.layers import Attention
+from forerun.nn.ops import KvSlot
 
+# A usual machine, in bytes or multiply-adds a second. The planner measures the real one as it goes.
+_BANDWIDTH = 25e9
+_KV_BANDWIDTH = 15e9
+_FLOAT_RATE = 150e9
+_INTEGER_RATE = 300e9
+_ATTENTION_RATE = 75e9
 _PYTHON_SECONDS = 1e-4  # of a trained drafter's step
-# A usual machine: bytes read in a second, and multiply-adds with float and with integer weights.
-_BANDWIDTH, _FLOAT_RATE, _INTEGER_RATE = 25e9, 150e9, 300e9
+_NEGLIGIBLE_SECONDS = 1e-9  # for each token of its context, which its window keeps short
+_SAMPLE_SIDE = 2**15  # of a matrix so large that its padding does not count
 
 
 class NativeLoader:
     name = "native"
     accelerator: str | None = None
+    fixed_pages = 0  # every family's state is KV
     backend: NativeBackend  # once it has started
 
     def __init__(self, model: Model, weights: str, pool: _core.Pool) -> None:
-        self._model, self._config, self._weights, self._pool = model, model.config, weights, pool
+        self._model = model
+        self._decoder = model.decoder
+        self._weights = weights
+        self._pool = pool
+
+    @cached_property
+    def traced(self) -> TracedModel:
+        """Downloads the weights."""
+        return TracedModel(self._decoder, self._model.checkpoint)
 
     @cached_property
     def packed(self) -> str:
         # On the config's word first, so that a model can be refused before it is downloaded.
         declared = (self._model.declared_format or "auto") if self._weights == "auto" else self._weights
-        self._check_fits(declared, self.weight_bytes(declared))
-        return self._stored if self._weights == "auto" else self._weights
+        self._check_fits(declared, self.estimated_bytes(declared))
+        return self._stored_format if self._weights == "auto" else self._weights
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
-        return self.cache_shape().page_bytes()
+        return self.kv_shape().page_bytes()
 
-    @property
+    @cached_property
     def cost_hint(self) -> CostHint:
-        config = self._config
         return CostHint(
-            reading=self.weight_bytes(self.packed) / _BANDWIDTH,
+            reading=self.estimated_bytes(self.packed) / _BANDWIDTH,
             row=self._weight_count / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE),
-            slot=self.page_bytes / _core.PAGE_SLOTS / 15e9,
-            pair=2 * config.layers * config.heads * config.head_dim / 75e9,
+            slot=self.page_bytes / _core.PAGE_SLOTS / _KV_BANDWIDTH,
+            pair=sum(attention.pair_cost for attention in self._decoder.find(Attention)) / _ATTENTION_RATE,
         )
 
     def spare_memory(self) -> int:
-        return free_memory() - self._checkpoint_bytes(self.packed)
+        assert self.packed  # which refuses a model that cannot fit, before it is downloaded
+        return free_memory() - self._loaded_bytes
 
     def start(self, pages: int, idle_pages: int) -> NativeBackend:
-        self._check_fits(self.packed, self._checkpoint_bytes(self.packed))
+        self._check_fits(self.packed, self._loaded_bytes)
         self.backend = NativeBackend(
-            self._model, self._weights, self._pool, self.cache_shape(), self.cost_hint, pages, idle_pages
+            self.traced, self._weights, self._pool, self._model.context, self.cost_hint, pages, idle_pages
         )
         return self.backend
 
     def embeddings(self) -> NativeEmbeddings:
-        config = self._config
-        return NativeEmbeddings(lambda: self.backend.embedding_table, config.vocab_size, config.hidden_size, self._pool)
+        return NativeEmbeddings(lambda: self.backend.loaded.embeddings, self._decoder.embedding.weight, self._pool)
 
     def head(self) -> NativeEmbeddings:
-        config = self._config
-        return NativeEmbeddings(lambda: self.backend.head_table, config.vocab_size, config.hidden_size, self._pool)
+        return NativeEmbeddings(lambda: self.backend.loaded.head, self._decoder.head.weight, self._pool)
 
     def check_shows_states(self) -> None:
         """It always does."""
 
     def plan_trained(self, drafter: TrainedDrafter, weights: str) -> TrainedPlan:
-        count, page_bytes = weights_in_a_step(drafter), trained.cache_shape(drafter, weights).page_bytes()
+        slots = drafter.network.slots
+        count = weights_in_a_step(drafter)
         reading = _PYTHON_SECONDS + count * FLOAT_BYTES.get(weights, 1) / _BANDWIDTH
-        hint = CostHint(reading, count / _INTEGER_RATE, 1e-9, 1e-9)  # its window keeps attention from growing
-        start = partial(trained.NativeTrained, drafter, weights, self._pool, (self.embeddings(), self.head()))
-        return TrainedPlan(page_bytes, hint, start)
+        return TrainedPlan(
+            page_bytes=kv_shape(slots, weights).page_bytes() if slots else 0,
+            cost_hint=CostHint(reading, count / _INTEGER_RATE, _NEGLIGIBLE_SECONDS, _NEGLIGIBLE_SECONDS),
+            start=partial(NativeTrained, drafter, weights, self._pool, self.embeddings(), self.head()),
+        )
 
-    @cached_property
-    def _stored(self) -> str:
-        """The format of most of the layers' weights."""
-        return self._stacks["0.gate_up"].parts("auto")[0].format("auto").name
+    def kv_shape(self) -> _core.KvShape:
+        return kv_shape(self._decoder.find(KvSlot), self.packed)
 
-    def cache_shape(self) -> _core.KvShape:
-        precision, config = _core.Format.f32 if self.packed == "f32" else _core.Format.f16, self._config
-        return _core.KvShape(precision, config.layers, config.kv_heads, config.head_dim)
-
-    def weight_bytes(self, packed: str) -> int:
-        if self._model.declared_format is None and packed in ("auto", self._stored):  # a mix of types
+    def estimated_bytes(self, packed: str) -> int:
+        """Of the weights in this format. It needs no download, except for a GGUF file's mix of types."""
+        if self._model.declared_format is None and packed in ("auto", self._stored_format):
             return self._stored_bytes
-        return self._weight_count * _core.Matrix.bytes_for(_core.Format[packed], 2**15, 2**15) // 2**30
+        sample_bytes = _core.Matrix.bytes_for(_core.Format[packed], _SAMPLE_SIDE, _SAMPLE_SIDE)
+        return self._weight_count * sample_bytes // _SAMPLE_SIDE**2
 
     def _check_fits(self, packed: str, size: int) -> None:
         if size > (free := free_memory()):
@@ -101,20 +115,18 @@ class NativeLoader:
             )
 
     @cached_property
-    def _stored_bytes(self) -> int:
-        return sum(stack.packed_bytes("auto") for stack in self._stacks.values())
-
-    def _checkpoint_bytes(self, packed: str) -> int:
-        """Unlike the config's estimate, this counts a head that the config does not tell of."""
-        if self._weights == "auto":
-            return self._stored_bytes
-        return sum(stack.packed_bytes(packed) for stack in self._stacks.values())
+    def _stored_format(self) -> str:
+        return self.traced.main_format("auto")
 
     @cached_property
-    def _stacks(self) -> dict[str, Stack]:
-        return decoder.find_stacks(self._config, self._model.checkpoint)
+    def _stored_bytes(self) -> int:
+        return self.traced.packed_bytes("auto")
+
+    @cached_property
+    def _loaded_bytes(self) -> int:
+        """Unlike the estimate, this counts a head that the config does not tell of."""
+        return self.traced.packed_bytes(self._weights)
 
     @cached_property
     def _weight_count(self) -> int:
-        shapes = decoder.matrix_shapes(self._config).values()
-        return sum(math.prod(shape) for parts in shapes for shape in parts.values())
+        return self._decoder.matrix_size

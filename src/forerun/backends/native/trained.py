@@ -1,22 +1,25 @@
-"""A trained drafter on the C++ kernels. Each job is recorded once, and is then one call."""
+"""A trained drafter on the C++ kernels. Each job is traced once into a graph, and is then one call."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from forerun import _core
-from forerun.backends.base import Cache, Embeddings, Rows
-from forerun.backends.native.backend import compact, segment_of
-from forerun.backends.native.recorder import OUTPUTS, Recorder
-from forerun.backends.native.weights import reads_streams_faster
+from forerun.backends.base import Embeddings, Rows
+from forerun.backends.native.graph import build_graph, kv_shape, segment_of
+from forerun.backends.native.tracer import Tracer, Value
+from forerun.backends.native.weights import QUANTISED, reads_streams_faster
+from forerun.backends.state.paged_kv import PagedKv
 from forerun.backends.trained import Job, TrainedBackend, tokens_of
 from forerun.models.drafters.drafter import TrainedDrafter
+from forerun.nn.ops import Weight
 from forerun.tree import Floats
 
 
-def cache_shape(drafter: TrainedDrafter, weights: str) -> _core.KvShape:
-    config, precision = drafter.network.attention, _core.Format.f32 if weights == "f32" else _core.Format.f16
-    return _core.KvShape(precision, *((config.layers, config.kv_heads, config.head_dim) if config else (1, 1, 1)))
+class _JobGraph(NamedTuple):
+    graph: _core.Graph
+    tables: list[str]  # whose rows for the tokens are its last inputs
 
 
 class NativeTrained(TrainedBackend):
@@ -25,59 +28,104 @@ class NativeTrained(TrainedBackend):
         drafter: TrainedDrafter,
         weights: str,
         pool: _core.Pool,
-        tables: tuple[Embeddings, Embeddings],
+        target_embeddings: Embeddings,
+        target_head: Embeddings,
         pages: int,
         idle_pages: int,
     ) -> None:
-        """`tables` are the target's embeddings and its head."""
-        super().__init__(drafter, pages, idle_pages)
-        self._weights, self._pool, (self._table, self._head) = weights, pool, tables
-        self._store = _core.KvStore(cache_shape(drafter, weights), pages)
-        self._matrices: dict[str, _core.Matrix] = {}
-        self._recorded: dict[Job, tuple[_core.Tape, list[str]]] = {}
+        slots = drafter.network.slots
+        self._store = _core.KvStore(kv_shape(slots, weights), pages) if slots else None
+        super().__init__(drafter, pages, idle_pages, [PagedKv(self._store)] if self._store else [])
+        self._pool = pool
+        self._target_embeddings = target_embeddings
+        self._weights = _DrafterWeights(drafter, weights, target_head)
+        self._graphs: dict[Job, _JobGraph] = {}
 
     def load(self) -> None:
-        if self._matrices:
+        if self._graphs:
             return
-        drafter, weights = self.drafter, self._weights
-        matrices = {name: _packed(drafter.head_rows(name, self._head.rows), weights) for name in self.network.heads}
-        for name in (name for name, shape in self.network.shapes.items() if len(shape) == 2):
-            # A few dimensions of the target's states are huge, so as inputs in 8 bits they would drown the rest.
-            own = "bf16" if name == "fc.weight" and weights in ("q8", "q4") else weights
-            matrices[name.removesuffix(".weight")] = _packed(drafter.weights(name), own)
-        self._vectors = {name: drafter.weights(name) for name, shape in self.network.shapes.items() if len(shape) == 1}
-        self._matrices = matrices
+        input_widths = self._input_widths()
+        self._graphs = {job: self._build(job, width) for job, width in input_widths.items()}
+
+    def _input_widths(self) -> dict[Job, int]:
+        """Every job that drafting can ask for, with the width of the states that it takes, or 0 for none."""
+        network = self.network
+        tapped = len(network.taps) * network.target.width
+        widths = {Job(None): tapped} if network.slots else {}
+        if network.block > 1:
+            return widths | {Job(0): 0}
+        width = tapped
+        for depth in range(network.depth if network.differs_by_depth else 2):
+            widths[Job(depth)] = width
+            if not network.exits_early:
+                tracer = _DrafterTracer()
+                width = Job(depth).run(network, tracer, tracer.input(width))[0].width
+        return widths
+
+    def _build(self, job: Job, input_width: int) -> _JobGraph:
+        tracer = _DrafterTracer()
+        if outputs := job.run(self.network, tracer, tracer.input(input_width) if input_width else None):
+            tracer.output_state(outputs[0])
+        graph = build_graph(tracer.finish(), self._weights, self._pool, self._store, self.network.slots)
+        return _JobGraph(graph, tracer.tables)
 
     def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]:
-        tape, tables = self._recorded.get(job) or self._recorded.setdefault(job, self._record(job, inputs))
-        tokens, arrays = tokens_of(work), [] if inputs is None else [inputs.ravel()]
-        arrays += [self._embed(tokens, table).ravel() for table in tables]
-        return tape.run(list(map(segment_of, work)) if self.network.attention else (), arrays)
-
-    def _record(self, job: Job, inputs: Floats | None) -> tuple[_core.Tape, list[str]]:
-        """And the tables whose embeddings it takes. The recorder refers to this object, so it must not be kept."""
-        rope = config.attention[0].rope if (config := self.network.attention) else None
-        tape = _core.Tape(self._pool, self._store, *((rope.frequencies, rope.scale) if rope else ((), 1)))
-        recorder = Recorder(tape, self.drafter, self._matrices, self._vectors, self._embed)
-        state = None if inputs is None else recorder.input(inputs.shape[1])
-        results = job.run(self.network, recorder, recorder, state, None, OUTPUTS if config else None)
-        tape.finish([value.number for value in results])
-        return tape, recorder.tables
-
-    def _embed(self, tokens: Sequence[int], table: str) -> Floats:
-        return self.drafter.embed(tokens, table, self._table.rows)
-
-    def _compact(self, cache: Cache, path: list[int]) -> None:
-        compact(self._store, cache, path)
-
-    def _copy_page(self, source: int, destination: int) -> None:
-        self._store.copy_page(source, destination)
+        graph, tables = self._graphs[job]
+        tokens = tokens_of(work)
+        arrays = [] if inputs is None else [inputs.ravel()]
+        arrays += [self.drafter.embed(tokens, table, self._target_embeddings.rows).ravel() for table in tables]
+        logits, states, _ = graph.run(list(map(segment_of, work)) if self._store else [], arrays)
+        if logits is None or states is None:
+            return []
+        return [states, logits[:, : len(self.drafter.vocabulary)]]
 
 
-def _packed(rows: Floats, weights: str) -> _core.Matrix:
-    packed = _core.Format["bf16" if weights == "auto" else weights]
-    channels, inputs = rows.shape
+class _DrafterTracer(Tracer):
+    """A drafter's own table of embeddings stays on disk, so its rows come as an input."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables: list[str] = []
+
+    def embed(self, table: Weight) -> Value:
+        self.tables.append(table.name.removesuffix(".weight"))
+        return self.input(table.shape[1])
+
+
+class _DrafterWeights:
+    """Packs each stack when a graph first needs it."""
+
+    def __init__(self, drafter: TrainedDrafter, weights: str, target_head: Embeddings) -> None:
+        self._drafter = drafter
+        self._format = "bf16" if weights == "auto" else weights
+        self._target_head = target_head
+        self._packed: dict[tuple[Weight, ...], _core.Matrix] = {}
+
+    def matrices(self, weights: Sequence[Weight]) -> list[_core.Matrix]:
+        stack = tuple(weights)
+        if stack not in self._packed:
+            # A few dimensions of the target's states are huge, so as inputs in 8 bits they would drown the rest.
+            reads_raw_states = stack[0].name == "fc.weight" and self._format in QUANTISED
+            self._packed[stack] = _pack(list(map(self._rows, stack)), "bf16" if reads_raw_states else self._format)
+        return [self._packed[stack]]
+
+    def vector(self, weight: Weight) -> Floats:
+        return self._drafter.weights(weight.name)
+
+    def _rows(self, weight: Weight) -> Floats:
+        if weight.is_vocabulary:
+            return self._drafter.head_rows(weight.name.removesuffix(".weight"), self._target_head.rows)
+        return self._drafter.weights(weight.name)
+
+
+def _pack(parts: Sequence[Floats], format_name: str) -> _core.Matrix:
+    packed = _core.Format[format_name]
+    channels = sum(map(len, parts))
+    inputs = parts[0].shape[1]
     arena = _core.Arena(_core.Matrix.bytes_for(packed, channels, inputs))
     matrix = _core.Matrix(arena, 0, packed, channels, inputs, not reads_streams_faster())
-    matrix.pack(0, rows.ravel().view(np.uint8), _core.Format.f32)
+    first = 0
+    for rows in parts:
+        matrix.pack(first, rows.ravel().view(np.uint8), _core.Format.f32)
+        first += len(rows)
     return matrix

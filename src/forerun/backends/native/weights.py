@@ -16,9 +16,6 @@ from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
 
 FORMATS = ("auto", "f32", "f16", "bf16", "q8", "q4")
 QUANTISED = ("q8", "q4")
-# The types that run as they are stored.
-_KEPT = {name: name for name in FLOAT_BYTES}
-_KEPT |= {"q8_0": "q8", "q4_0": "q4", "q5_0": "q5", "q4_k": "q4k", "q5_k": "q5k", "q6_k": "q6k"}
 
 # What a format holds, where float16 sets the limit: as the weights' own type, or as that of a block's scale.
 _LARGEST_WEIGHTS = {"f16": 65504, "q8": 127 * 65504, "q4": 4 * 65504}  # q4 may fit a scale of over an eighth
@@ -40,7 +37,7 @@ class Stack:
 
     def format(self, weights: str) -> _core.Format:
         if weights == "auto":
-            stored = {_KEPT.get(tensor.dtype, "f32") for tensor in self.tensors}
+            stored = {_core.STORED_TYPES.get(tensor.dtype, "f32") for tensor in self.tensors}
             return _core.Format[stored.pop() if len(stored) == 1 else "f32"]
         # Errors in the head reach the logits with nothing to average them out.
         return _core.Format["q8" if weights == "q4" and self.is_vocabulary else weights]
@@ -80,7 +77,7 @@ def load_matrices(
             cache.store(misfits, arena.bytes())
     else:
         types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
-        if weights == "auto" and (others := ", ".join(sorted(types - _KEPT.keys())).upper()):
+        if weights == "auto" and (others := ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()):
             log.warning("%s is widened to f32, so the weights take %s: weights q8 would take less", others, size)
         misfits[:] = _run(jobs, threads)
     if kept := {job.stack: stacks[job.stack] for job in compress(jobs, misfits)}:
@@ -107,13 +104,13 @@ class _PackingJob:
         tensor = self.tensor
         unit = math.lcm(_core.PANEL, tensor.paired_rows or 1)
         step = max(1, _PIECE_BYTES // tensor.row_bytes // unit) * unit
-        as_stored = _KEPT.get(tensor.dtype) == self.format.name or tensor.dtype in FLOAT_BYTES
+        as_stored = _core.STORED_TYPES.get(tensor.dtype) == self.format.name or tensor.dtype in FLOAT_BYTES
         largest = 0.0
         for first in range(0, tensor.shape[0], step):
             count = min(step, tensor.shape[0] - first)
             if as_stored:
                 rows = tensor.read_rows(first, count)
-                stored = _core.Format[_KEPT[tensor.dtype]]
+                stored = _core.Format[_core.STORED_TYPES[tensor.dtype]]
             else:
                 rows = tensor.read_floats(first, count).reshape(-1).view(np.uint8)
                 stored = _core.Format.f32

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.base import Cache, CostHint, Rows
+from forerun.backends.base import Cache, CostHint, PassResult, Rows
 from forerun.backends.torch.attention import Sight, Store
 from forerun.backends.torch.graphs import Given, Graphs, Results, bucket, padded
 from forerun.backends.torch.paged import PagedBackend
 from forerun.backends.torch.states import chosen_states
 from forerun.models.model import Model
-from forerun.tree import Floats, ancestry
+from forerun.tree import ancestry
 
 # Past this many rows a pass is limited by arithmetic, so padding is no longer free.
 MOST_ROWS = 128
@@ -55,8 +55,8 @@ class _PaddedLayout:
     def sights(self, keys: Tensor, values: Tensor, window: int) -> Iterator[Sight]:
         if window not in self._masks:
             self._masks[window] = self._sees & (self.positions[:, :, None] - self._places[:, None] < window)
-        own_keys, own_values = (kept[:, self._slots].transpose(0, 1) for kept in (keys, values))
-        yield Sight(slice(None), own_keys, own_values, self._masks[window])
+        seen_keys, seen_values = (kept[:, self._slots].transpose(0, 1) for kept in (keys, values))
+        yield Sight(slice(None), seen_keys, seen_values, self._masks[window])
 
 
 class FixedBackend(PagedBackend):
@@ -91,10 +91,10 @@ class FixedBackend(PagedBackend):
         """Records what `logits` and `keep_path` have left in the cache's pending slots."""
         cache.pending_tokens, cache.pending_parents = list(tokens), list(range(-1, len(tokens) - 1))
 
-    def _run(self, work: Sequence[Rows], layers: Sequence[int]) -> list[tuple[Floats, Floats]]:
+    def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
         sequences, rows = bucket(len(work)), bucket(max(len(item.tokens) for item in work))
         if not self.suits([item.cache for item in work], rows):
-            return super()._run(work, layers)
+            return super()._run(work, taps)
         size = bucket(max(len(item.cache.pending_tokens) + len(item.tokens) for item in work), _LEAST_NODES)
         starts, (nodes, tokens) = np.zeros(sequences, np.int64), np.zeros((2, sequences, rows), np.int64)
         writes, ancestors = np.zeros((sequences, rows), bool), np.tile(np.eye(size, dtype=bool), (sequences, 1, 1))
@@ -105,26 +105,26 @@ class FixedBackend(PagedBackend):
             ancestors[at, :end, :end] = ancestry([*cache.pending_parents, *parents])
         table = self.page_table([item.cache for item in work])
         arrays = {"table": table, "starts": starts, "ancestors": ancestors, "nodes": nodes, "tokens": tokens}
-        function = partial(self._padded_pass, layers)
-        logits, states = self.graphs.run(("pass", *layers), function, {**arrays, "writes": writes})
+        function = partial(self._padded_pass, taps)
+        logits, states = self.graphs.run(("pass", *taps), function, {**arrays, "writes": writes})
         wanted = [logits[at, len(item.tokens) - item.outputs : len(item.tokens)] for at, item in enumerate(work)]
         split = np.split(torch.cat(wanted).cpu().numpy(), np.cumsum([item.outputs for item in work])[:-1])
         on_the_host = states.cpu().numpy()
-        return [(own, on_the_host[:, at, : len(work[at].tokens)]) for at, own in enumerate(split)]
+        return [PassResult(rows, on_the_host[:, at, : len(work[at].tokens)]) for at, rows in enumerate(split)]
 
-    def _padded_pass(self, layers: Sequence[int], given: Given) -> Results:
+    def _padded_pass(self, taps: Sequence[int], given: Given) -> Results:
         trees = self.trees(given["table"], given["starts"], given["ancestors"])
-        return self._logits_and_states(trees, given["nodes"], given["tokens"], given["writes"], layers)
+        return self._logits_and_states(trees, given["nodes"], given["tokens"], given["writes"], taps)
 
     def _logits_and_states(
-        self, trees: Trees, nodes: Tensor, tokens: Tensor, writes: Tensor | None, layers: Sequence[int]
+        self, trees: Trees, nodes: Tensor, tokens: Tensor, writes: Tensor | None, taps: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         layout = _PaddedLayout(self.store, trees, nodes.expand_as(tokens), writes)
-        result = self._network(
+        result = self.network(
             input_ids=tokens,
             position_ids=layout.positions,
             use_cache=False,
-            output_hidden_states=bool(layers),
+            output_hidden_states=bool(taps),
             forerun_layout=layout,
         )
-        return result.logits[:, :, : self.vocab_size].float(), chosen_states(result, layers, self._depth)
+        return result.logits[:, :, : self.vocab_size].float(), chosen_states(result, taps, self._depth)

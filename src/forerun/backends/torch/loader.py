@@ -12,11 +12,11 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from forerun import _core
-from forerun.backends.base import Backend, CostHint, Rows
+from forerun.backends.base import Backend, CostHint, Rows, chain_rows
 from forerun.backends.torch.adapters import merge_adapter, without_adapter
 from forerun.backends.torch.embeddings import TorchEmbeddings
 from forerun.backends.torch.fixed import FixedBackend
-from forerun.backends.torch.own_cache import OwnCacheBackend
+from forerun.backends.torch.own_cache import CACHE_NAMES, OwnCacheBackend
 from forerun.backends.torch.paged import PagedBackend
 from forerun.backends.torch.trained import TorchTrained
 from forerun.backends.trained import TrainedPlan, weights_in_a_step
@@ -34,6 +34,7 @@ _SPARE_SHARE = 0.8  # on CUDA the pages are taken at once, and passes and graphs
 _TRIAL_PASS = 5  # tokens in each of the trial's two passes, which must fit in one page with the wrong guesses
 # The error that the trial allows, as a share of the logits' spread. SmolLM2-135M's rounding in bf16 gives about 0.04.
 _TOLERANCE_F32, _TOLERANCE_16_BITS = 5e-3, 0.15
+_DRAFTER_OPERATIONS = 40  # about how many modules a trained drafter's step calls
 _WRONG_GUESSES = 20  # enough to show a model that goes by the order of the rows, not by their positions
 
 log = logging.getLogger("forerun")
@@ -70,6 +71,23 @@ class TorchLoader:
         return int(slot * _core.PAGE_SLOTS)
 
     @cached_property
+    def fixed_pages(self) -> int:
+        """For a recurrent state, or for the KV of an encoder whose output has a fixed length."""
+        if self._paged_bytes:
+            return 0
+        if self._model.traits.has_encoder:
+            return -(-self._model.traits.encoder_rows // _core.PAGE_SLOTS)
+        token = torch.tensor([[0]], device=self._device)
+        try:
+            with torch.inference_mode():
+                result = self._network(input_ids=token, use_cache=True, return_dict=True)
+        except Exception:  # the trial at the start says why
+            return 0
+        tensors = _tensors_in([result.get(name) for name in CACHE_NAMES])
+        after_one_token = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+        return max(0, -(-(after_one_token - self.page_bytes // _core.PAGE_SLOTS) // self.page_bytes))
+
+    @cached_property
     def cost_hint(self) -> CostHint:
         network, slot_bytes = self._network, self.page_bytes / _core.PAGE_SLOTS
         decoder = network.get_decoder() if self._model.traits.has_encoder else network
@@ -85,9 +103,9 @@ class TorchLoader:
             return (FixedBackend if self._is_fixed else PagedBackend)(
                 self._network, self._model, self.cost_hint, pages, idle_pages
             )
-        backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, "chains")
+        backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, self.fixed_pages, "chains")
         if self._is_recurrent or not self._agrees(backend):
-            backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, "roots")
+            backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, self.fixed_pages, "roots")
             if not self._agrees(backend):
                 cause = self._trial_fault or "does not read from left to right: choose a causal model"
                 raise ForerunError(f"{self._model.name} {cause}")
@@ -107,10 +125,13 @@ class TorchLoader:
 
     def plan_trained(self, drafter: TrainedDrafter, weights: str) -> TrainedPlan:
         self.check_shows_states()
-        config, like = drafter.network.attention, torch.empty(0, dtype=self._network.dtype, device=self._device)
-        slot = 2 * config.layers * config.kv_heads * config.head_dim * like.itemsize if config else 0
-        start = partial(TorchTrained, drafter, like, (self.embeddings(), self.head()))
-        return TrainedPlan(slot * _core.PAGE_SLOTS, self._cost_of(weights_in_a_step(drafter), 40, slot), start)
+        like = torch.empty(0, dtype=self._network.dtype, device=self._device)
+        token_bytes = sum(2 * slot.heads * slot.head_dim * like.itemsize for slot in drafter.network.slots)
+        return TrainedPlan(
+            page_bytes=token_bytes * _core.PAGE_SLOTS,
+            cost_hint=self._cost_of(weights_in_a_step(drafter), _DRAFTER_OPERATIONS, token_bytes),
+            start=partial(TorchTrained, drafter, like, self.embeddings(), self.head()),
+        )
 
     def _table(self, is_head: bool) -> Any:
         return (self._network.get_output_embeddings() if is_head else self._network.get_input_embeddings()).weight
@@ -189,7 +210,7 @@ class TorchLoader:
         start, rest = self._trial_text[:_TRIAL_PASS], self._trial_text[_TRIAL_PASS:]
         cache = backend.open((), "", self._trial_attachment)
         try:
-            (first,) = backend.forward([Rows(cache, start, range(-1, len(start) - 1), len(start))])
+            (first,) = backend.forward([chain_rows(cache, start, len(start))])
             backend.commit(cache, start)
             wrong = 0 if backend.shapes == "roots" else _WRONG_GUESSES
             parents = [*range(-1, wrong - 1), -1, *range(wrong, wrong + len(rest) - 1)]
@@ -201,7 +222,7 @@ class TorchLoader:
         finally:
             backend.close(cache)
             backend.forget()
-        errors = np.linalg.norm(_centred(np.concatenate([first, second]) - expected), axis=1)
+        errors = np.linalg.norm(_centred(np.concatenate([first.logits, second.logits]) - expected), axis=1)
         spread = np.linalg.norm(_centred(expected - expected.mean(axis=0)), axis=1).mean()
         if self.packed == "f32":
             return bool(errors.max() <= _TOLERANCE_F32 * spread)
@@ -250,6 +271,16 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_tqdm_hook(usual)
+
+
+def _tensors_in(state: object, depth: int = 5) -> Iterator[torch.Tensor]:
+    """In one of transformers' caches, whatever its class."""
+    if isinstance(state, torch.Tensor):
+        yield state
+    elif depth:
+        parts = state if isinstance(state, list | tuple | dict) else getattr(state, "__dict__", ())
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _tensors_in(part, depth - 1)
 
 
 def _centred(logits: Floats) -> Floats:

@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows, Shapes
-from forerun.backends.pages import PagedCaches
-from forerun.backends.prefixes import common_prefix
-from forerun.errors import EngineError
+from forerun.backends.base import WHOLE_PASS, Cache, CostHint, PassResult, PassSpec, Rows, Shapes
+from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.layer_state import LayerState
+from forerun.backends.state.prefixes import common_prefix
 from forerun.models.inputs import Attachment
 from forerun.models.model import Model
 from forerun.tree import Floats
@@ -32,46 +31,63 @@ class _Line:
     rope_deltas: Any = None  # Qwen's vision models keep this on the module, where another request would change it
 
 
+class _Lines(LayerState):
+    """The model's own cache for each sequence. It is put right at the next pass, so a fork starts with none."""
+
+    shares_pages = False
+
+    def __init__(self) -> None:
+        self._lines: WeakKeyDictionary[Cache, _Line] = WeakKeyDictionary()
+
+    def __getitem__(self, cache: Cache) -> _Line:
+        return self._lines[cache]
+
+    def commit(self, cache: Cache, path: Sequence[int]) -> None:
+        pass
+
+    def fork(self, source: Cache, fork: Cache) -> None:
+        self._lines[fork] = _Line(fork.attachment)
+
+    def resumable(self, prefix: Cache) -> int:
+        return 0
+
+    def free(self, cache: Cache) -> None:
+        self._lines.pop(cache, None)
+
+
 class OwnCacheBackend(PagedCaches):
     """Pages only count against the budget, and nothing is shared. A tree costs a pass for each of its leaves.
 
-    With `shapes` "roots" the state cannot be cut back, so going back means reading the whole text again.
+    With `shapes` "roots" the state cannot be cut back, so going back means prefilling the whole text again.
     """
 
-    def __init__(self, network: Any, model: Model, cost_hint: CostHint, pages: int, shapes: Shapes) -> None:
-        super().__init__(pages, _core.PAGE_SLOTS, 0)
-        self.vocab_size, self.context, self.cost_hint = model.vocab_size, model.context, cost_hint
-        self._network, self._model, self.shapes = network, model, shapes
+    def __init__(
+        self, network: Any, model: Model, cost_hint: CostHint, pages: int, fixed_pages: int, shapes: Shapes
+    ) -> None:
+        self._lines = _Lines()
+        super().__init__(pages, _core.PAGE_SLOTS, 0, [self._lines], fixed_pages)
+        self.vocab_size = model.vocab_size
+        self.context = model.context
+        self.cost_hint = cost_hint
+        self.shapes = shapes
+        self.network = network
+        self._model = model
         parameters = inspect.signature(network.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
         self._trims_logits = "logits_to_keep" in parameters
-        self._lines: WeakKeyDictionary[Cache, _Line] = WeakKeyDictionary()
 
-    def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
-        self._lines[cache := super().open(())] = _Line(attachment)
-        return cache
-
-    def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
-        return 0
-
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
-        if not all(self.has_room(item.cache, len(item.tokens)) for item in work):
-            raise EngineError("the cache is full: raise memory")
-        trees = [([*c.pending_tokens, *tokens], [*c.pending_parents, *parents]) for c, tokens, parents, *_ in work]
-        results = [self._run_tree(item, *tree) for item, tree in zip(work, trees, strict=True)]
-        for item, tree in zip(work, trees, strict=True):
-            item.cache.pending_tokens, item.cache.pending_parents = tree
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
+        self.begin_pass(work)
+        results = [PassResult(self._run_tree(item)) for item in work]
+        for item in work:
+            self.add_pending(item)
         return results
 
-    def close(self, cache: Cache) -> None:
-        self._open.pop(cache, None)
-        self._lines.pop(cache, None)
-
-    def _share_full_pages(self, cache: Cache) -> None:
-        pass
-
-    def _run_tree(self, item: Rows, tokens: list[int], parents: list[int]) -> Floats:
-        first, logits = len(tokens) - item.outputs, np.empty((item.outputs, self.vocab_size), np.float32)
+    def _run_tree(self, item: Rows) -> Floats:
+        tokens = [*item.cache.pending_tokens, *item.tokens]
+        parents = [*item.cache.pending_parents, *item.parents]
+        first = len(tokens) - item.outputs
+        logits = np.empty((item.outputs, self.vocab_size), np.float32)
         for leaf in sorted(set(range(len(tokens) - len(item.tokens), len(tokens))).difference(parents)):
             path = [leaf]
             while parents[path[-1]] >= 0:
@@ -86,7 +102,8 @@ class OwnCacheBackend(PagedCaches):
     def _run_line(self, line: _Line, text: list[int], outputs: int) -> Floats:
         """The logits at the text's last tokens."""
         read, line.tokens = line.tokens, []  # if this is interrupted, the state is not trusted
-        kept, span = min(common_prefix(read, text), len(text) - outputs), line.attachment.span if line.attachment else 0
+        kept = min(common_prefix(read, text), len(text) - outputs)
+        span = line.attachment.span if line.attachment else 0
         if kept < max(1, span) or (kept < len(read) and self.shapes == "roots"):
             kept, line.state, line.rope_deltas = 0, self._empty_state(), None
         elif kept < len(read):
@@ -109,7 +126,8 @@ class OwnCacheBackend(PagedCaches):
         return transformers.DynamicCache()
 
     def _call(self, line: _Line, tokens: list[int], outputs: int, with_images: bool) -> Any:
-        network, ids = self._network, torch.tensor([tokens], device=self._network.device)
+        network = self.network
+        ids = torch.tensor([tokens], device=self.network.device)
         arguments = {self._cache_name: line.state, **({"logits_to_keep": outputs} if self._trims_logits else {})}
         if self._model.traits.has_encoder:
             assert line.attachment
@@ -133,7 +151,7 @@ class OwnCacheBackend(PagedCaches):
         def placed(value: Any) -> Any:
             if not isinstance(value, list | np.ndarray | torch.Tensor):
                 return value
-            tensor = torch.as_tensor(value, device=self._network.device)
-            return tensor.to(self._network.dtype) if tensor.is_floating_point() else tensor
+            tensor = torch.as_tensor(value, device=self.network.device)
+            return tensor.to(self.network.dtype) if tensor.is_floating_point() else tensor
 
         return {name: placed(value) for name, value in attachment.inputs.items()}

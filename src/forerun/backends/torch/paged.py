@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from forerun import _core
-from forerun.backends.base import Cache, CostHint, Rows, output_rows
-from forerun.backends.pages import PagedCaches
+from forerun.backends.base import WHOLE_PASS, CostHint, PassResult, PassSpec, Rows, output_rows
+from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.paged_kv import PagedKv
 from forerun.backends.torch import attention
 from forerun.backends.torch.states import chosen_states, state_entering
 from forerun.errors import EngineError
@@ -50,16 +51,24 @@ class _RaggedLayout:
         self.store, self.new_slots, self._segments = store, new_slots, segments
 
     def sights(self, keys: torch.Tensor, values: torch.Tensor, window: int) -> Iterator[attention.Sight]:
-        for own in self._segments:
-            yield attention.Sight(own.rows, keys[None, :, own.slots], values[None, :, own.slots], own.mask(window))
+        for segment in self._segments:
+            slots = segment.slots
+            yield attention.Sight(segment.rows, keys[None, :, slots], values[None, :, slots], segment.mask(window))
 
 
 class PagedBackend(PagedCaches):
+    shows_states = True
+
     def __init__(self, network: Any, model: Model, cost_hint: CostHint, pages: int, idle_pages: int) -> None:
-        super().__init__(pages, _core.PAGE_SLOTS, idle_pages)
-        self.vocab_size, self.context, self.cost_hint = model.vocab_size, model.context, cost_hint
-        self.store = attention.Store(pages, self.page_slots)
-        self._network, self.device, self._depth = network, network.device, model.dimensions.layers
+        self.vocab_size = model.vocab_size
+        self.context = model.context
+        self.cost_hint = cost_hint
+        self.device = network.device
+        self.network = network
+        self._depth = model.dimensions.layers
+        self.store = attention.Store(pages, _core.PAGE_SLOTS)
+        self.kv = PagedKv(StorePages(self.store, self.device))
+        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, [self.kv])
         network.set_attn_implementation(attention.NAME)
 
     @staticmethod
@@ -76,65 +85,72 @@ class PagedBackend(PagedCaches):
         total = sum(tensor.nbytes for pair in self.store.layers.values() for tensor in pair)
         return total // self.store.slots * self.page_slots
 
-    def forward(self, work: Sequence[Rows], wanted: NDArray[np.bool_] | None = None) -> list[Floats]:
-        return [logits for logits, _ in self.inspect(work, ())]
-
     @torch.inference_mode()
-    def inspect(
-        self, work: Sequence[Rows], layers: Sequence[int], wanted: NDArray[np.bool_] | None = None
-    ) -> list[tuple[Floats, Floats]]:
-        if not all(self.has_room(item.cache, len(item.tokens)) for item in work):
-            raise EngineError("the cache is full: raise memory")
-        results = self._run(work, layers) if work else []
+    def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
+        if spec.inputs is not None or (spec.view and not (spec.view.is_early_exit and spec.taps == [spec.view.exit])):
+            raise EngineError("PyTorch runs the whole model, or up to an early exit for the states there")
+        if not work:
+            return []
+        self.begin_pass(work)
+        results = self._run_to_layer(work, spec.view.exit) if spec.view else self._run(work, spec.taps)
         for item in work:
-            self.note_pending(item)
+            if spec.view is None or item.cache.is_scratch:
+                self.add_pending(item)
         return results
 
-    @torch.inference_mode()
-    def begin(self, work: Sequence[Rows], layer: int) -> list[Floats]:
-        """The target's pass will compute these layers again."""
-        parts = []
-        for cache, tokens, parents, new, _ in work:
-            fork = Cache(cache.tokens, list(tokens[:-new]), list(parents[:-new]), cache.pages)
-            parts.append(Rows(fork, tokens[-new:], parents[-new:], 0))
-        states = state_entering(self._network, layer, self._depth, lambda: self._ragged_pass(parts, False))
-        return np.split(states[0].float().cpu().numpy(), list(accumulate(item.outputs for item in work))[:-1])
+    def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
+        result = self._ragged_pass(work, bool(taps))
+        output_ends = list(accumulate(item.outputs for item in work))
+        logits = np.split(
+            result.logits[0, : output_ends[-1], : self.vocab_size].float().cpu().numpy(), output_ends[:-1]
+        )
+        if not taps:
+            return list(map(PassResult, logits))
+        return list(map(PassResult, logits, _split_states(chosen_states(result, taps, self._depth)[:, 0], work)))
 
-    def _run(self, work: Sequence[Rows], layers: Sequence[int]) -> list[tuple[Floats, Floats]]:
-        result, counts = self._ragged_pass(work, bool(layers)), list(accumulate(item.outputs for item in work))
-        logits = result.logits[0, : counts[-1], : self.vocab_size].float().cpu().numpy()
-        states = chosen_states(result, layers, self._depth)[:, 0].cpu().numpy()
-        ends = list(accumulate(len(item.tokens) for item in work))
-        return list(zip(np.split(logits, counts[:-1]), np.split(states, ends[:-1], axis=1), strict=True))
+    def _run_to_layer(self, work: Sequence[Rows], layer: int) -> list[PassResult]:
+        """It gives no logits, and the target's pass will compute these layers again."""
+        states = state_entering(self.network, layer, self._depth, lambda: self._ragged_pass(work, False))
+        no_logits = np.empty((0, self.vocab_size), np.float32)
+        return [PassResult(no_logits, item_states) for item_states in _split_states(states, work)]
 
     def _ragged_pass(self, work: Sequence[Rows], with_states: bool) -> Any:
-        device, segments = self.device, segments_of(work, self.device)
-        return self._network(
+        device = self.device
+        segments = segments_of(work, device)
+        new_slots = _joined([segment.new_slots for segment in segments], device)
+        return self.network(
             input_ids=_joined([item.tokens for item in work], device)[None],
             position_ids=_joined([segment.positions for segment in segments], device)[None],
             use_cache=False,
             output_hidden_states=with_states,
             logits_to_keep=_joined([output_rows(work) or [0]], device),
-            forerun_layout=_RaggedLayout(self.store, segments, _joined([own.new_slots for own in segments], device)),
+            forerun_layout=_RaggedLayout(self.store, segments, new_slots),
         )
 
-    def _compact(self, cache: Cache, path: list[int]) -> None:
-        compact(self.store, cache, path, self.device)
 
-    def _copy_page(self, source: int, destination: int) -> None:
-        copy_page(self.store, source, destination, self.device)
+class StorePages:
+    """A store, as the memory of a `PagedKv`."""
+
+    def __init__(self, store: attention.Store, device: torch.device) -> None:
+        self._store = store
+        self._device = device
+
+    def compact(self, table: Sequence[int], first: int, sources: Sequence[int]) -> None:
+        slots = _slots_of(table)
+        self._move(slots[list(sources)], slots[first : first + len(sources)])
+
+    def copy_page(self, source: int, destination: int) -> None:
+        self._move(_slots_of([source]), _slots_of([destination]))
+
+    @torch.inference_mode()
+    def _move(self, sources: NDArray[np.int64], destinations: NDArray[np.int64]) -> None:
+        self._store.move(_joined([sources], self._device), _joined([destinations], self._device))
 
 
-@torch.inference_mode()
-def compact(store: attention.Store, cache: Cache, path: list[int], device: torch.device) -> None:
-    if path and path[-1] >= len(path):
-        pending = _slots_of(cache.pages)[len(cache.tokens) :]
-        store.move(_joined([pending[path]], device), _joined([pending[: len(path)]], device))
-
-
-@torch.inference_mode()
-def copy_page(store: attention.Store, source: int, destination: int, device: torch.device) -> None:
-    store.move(_joined([_slots_of([source])], device), _joined([_slots_of([destination])], device))
+def _split_states(states: torch.Tensor, work: Sequence[Rows]) -> list[Floats]:
+    """From [taps, rows, width] for the whole pass."""
+    ends = list(accumulate(len(item.tokens) for item in work))
+    return np.split(states.float().cpu().numpy(), ends[:-1], axis=1)
 
 
 def _joined(parts: Sequence[Any], device: torch.device) -> torch.Tensor:

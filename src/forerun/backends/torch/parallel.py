@@ -13,13 +13,13 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
-from forerun.backends.base import Cache, Rows
+from forerun.backends.base import Cache, CostHint, PassResult, Rows
+from forerun.backends.state.paged_kv import KvPages
 from forerun.backends.torch.loader import TorchLoader, load_network
 from forerun.backends.torch.paged import PagedBackend
 from forerun.backends.torch.ranks import Ranks, own_place
 from forerun.errors import ForerunError
 from forerun.models.model import Model
-from forerun.tree import Floats
 
 
 def lead_or_follow(model: Model, weights: str, device: str, threads: int) -> "ParallelLoader":
@@ -61,6 +61,8 @@ class ParallelLoader(TorchLoader):
                 self._table(*arguments)
             elif name == "start":
                 backend = self.start(*arguments)
+            elif name in ("compact", "copy_page"):
+                getattr(backend.kv.memory, name)(*arguments)
             else:
                 with torch.inference_mode():
                     getattr(backend, name)(*arguments)
@@ -73,9 +75,7 @@ class ParallelLoader(TorchLoader):
         if not self._paged_bytes:
             raise ForerunError(f"{self._model.name} runs on its own cache, so it cannot be split: leave backend out")
         with self.ranks.together("start", pages, idle_pages):
-            backend = _Mirrored(self._network, self._model, self.cost_hint, pages, idle_pages)
-        backend.ranks = self.ranks
-        return backend
+            return _Mirrored(self._network, self._model, self.cost_hint, pages, idle_pages, self.ranks)
 
     def _load(self, dtype: torch.dtype | str) -> Any:
         with self.ranks.together("load"):
@@ -97,24 +97,34 @@ class ParallelLoader(TorchLoader):
 class _Mirrored(PagedBackend):
     """Whatever touches the model or the store, the others do too. Which pages are whose, only the leader knows."""
 
-    ranks: Ranks
+    def __init__(
+        self, network: Any, model: Model, cost_hint: CostHint, pages: int, idle_pages: int, ranks: Ranks
+    ) -> None:
+        super().__init__(network, model, cost_hint, pages, idle_pages)
+        self._ranks = ranks
+        self.kv.memory = _MirroredPages(self.kv.memory, ranks)
 
-    def begin(self, work: Sequence[Rows], layer: int) -> list[Floats]:
-        with self.ranks.together("begin", _light(work), layer):
-            return super().begin(work, layer)
+    def _run_to_layer(self, work: Sequence[Rows], layer: int) -> list[PassResult]:
+        with self._ranks.together("_run_to_layer", _light(work), layer):
+            return super()._run_to_layer(work, layer)
 
-    def _run(self, work: Sequence[Rows], layers: Sequence[int]) -> list[tuple[Floats, Floats]]:
-        with self.ranks.together("_ragged_pass", _light(work), False):
-            return super()._run(work, layers)
+    def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
+        with self._ranks.together("_ragged_pass", _light(work), False):
+            return super()._run(work, taps)
 
-    def _compact(self, cache: Cache, path: list[int]) -> None:
-        if path and path[-1] >= len(path):
-            with self.ranks.together("_compact", _outline(cache), path):
-                super()._compact(cache, path)
 
-    def _copy_page(self, source: int, destination: int) -> None:
-        with self.ranks.together("_copy_page", source, destination):
-            super()._copy_page(source, destination)
+class _MirroredPages:
+    def __init__(self, memory: KvPages, ranks: Ranks) -> None:
+        self._memory = memory
+        self._ranks = ranks
+
+    def compact(self, table: Sequence[int], first: int, sources: Sequence[int]) -> None:
+        with self._ranks.together("compact", table, first, sources):
+            self._memory.compact(table, first, sources)
+
+    def copy_page(self, source: int, destination: int) -> None:
+        with self._ranks.together("copy_page", source, destination):
+            self._memory.copy_page(source, destination)
 
 
 def _light(work: Sequence[Rows]) -> list[Rows]:

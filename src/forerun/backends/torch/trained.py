@@ -1,17 +1,21 @@
 """A trained drafter on the target's device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.backends.base import Cache, Embeddings, Rows, output_rows
-from forerun.backends.torch.arithmetic import TorchArithmetic, Turns
+from forerun import _core
+from forerun.backends.base import Embeddings, Rows, output_rows
+from forerun.backends.state.paged_kv import PagedKv
 from forerun.backends.torch.attention import Sight, Store, mix
-from forerun.backends.torch.paged import compact, copy_page, segments_of
-from forerun.backends.trained import Job, TrainedBackend, tokens_of, window_of
+from forerun.backends.torch.ops import TorchOps
+from forerun.backends.torch.paged import Segment, StorePages, segments_of
+from forerun.backends.trained import Job, TrainedBackend, tokens_of
 from forerun.models.drafters.drafter import TrainedDrafter
+from forerun.nn.ops import KvSlot, Scoring, Weight
 from forerun.tree import Floats
 
 
@@ -20,65 +24,81 @@ class TorchTrained(TrainedBackend):
         self,
         drafter: TrainedDrafter,
         like: Tensor,
-        tables: tuple[Embeddings, Embeddings],
+        target_embeddings: Embeddings,
+        target_head: Embeddings,
         pages: int,
         idle_pages: int,
     ) -> None:
-        """Its weights go to the device and type of `like`. `tables` are the target's embeddings and its head."""
-        super().__init__(drafter, pages, idle_pages)
-        self._like, self._tables, self._store = like, tables, Store(pages, self.page_slots)
+        """Its weights go to the device and type of `like`."""
+        self._store = Store(pages, _core.PAGE_SLOTS)
+        super().__init__(drafter, pages, idle_pages, [PagedKv(StorePages(self._store, like.device))])
+        self._like = like
+        self._target_embeddings = target_embeddings
+        self._target_head = target_head
+        self._weights: dict[str, Tensor] = {}
 
     def load(self) -> None:
-        if hasattr(self, "_arithmetic"):
+        if self._weights:
             return
-        drafter, (table, head) = self.drafter, self._tables
+        drafter = self.drafter
         weights = {name: self._to_device(drafter.weights(name)) for name in self.network.shapes}
-        weights |= {
-            f"{name}.weight": self._to_device(drafter.head_rows(name, head.rows)) for name in self.network.heads
-        }
-        like = self._like  # a reference to this object would keep a replaced drafter until the next collection
-        self._arithmetic = TorchArithmetic(
-            weights, lambda tokens, name: torch.from_numpy(drafter.embed(tokens, name, table.rows)).to(like)
-        )
+        for name in self.network.heads:
+            weights[f"{name}.weight"] = self._to_device(drafter.head_rows(name, self._target_head.rows))
+        self._weights = weights
 
     def _run(self, job: Job, work: Sequence[Rows], inputs: Floats | None) -> list[Floats]:
-        memory = _Memory(self.drafter, self._store, work if self.network.attention else (), self._like.device)
-        state = None if inputs is None else self._to_device(inputs)
-        kept = output_rows(work) if any(item.outputs < len(item.tokens) for item in work) else None
-        results = job.run(self.network, self._arithmetic, memory, state, tokens_of(work), kept)
-        return [rows.float().cpu().numpy() for rows in results]
+        tokens = tokens_of(work)
+
+        def look_up(table: str) -> Tensor:
+            return self._to_device(self.drafter.embed(tokens, table, self._target_embeddings.rows))
+
+        ops = _DrafterOps(self._weights, look_up, _PagedKvCache(self._store, work, self._like.device))
+        outputs = job.run(self.network, ops, None if inputs is None else self._to_device(inputs))
+        return [rows[output_rows(work)].float().cpu().numpy() for rows in outputs]
 
     def _to_device(self, rows: Floats) -> Tensor:
         return torch.from_numpy(rows).to(self._like)
 
-    def _compact(self, cache: Cache, path: list[int]) -> None:
-        compact(self._store, cache, path, self._like.device)
 
-    def _copy_page(self, source: int, destination: int) -> None:
-        copy_page(self._store, source, destination, self._like.device)
+class _DrafterOps(TorchOps):
+    """A drafter's own table of embeddings stays on disk, so its rows are looked up on the host."""
+
+    def __init__(self, weights: Mapping[str, Tensor], look_up: Callable[[str], Tensor], kv: "_PagedKvCache") -> None:
+        super().__init__(weights, torch.empty(0), kv)
+        self._look_up = look_up
+
+    def embed(self, table: Weight) -> Tensor:
+        return self._look_up(table.name.removesuffix(".weight"))
 
 
-class _Memory:
-    def __init__(self, drafter: TrainedDrafter, store: Store, work: Sequence[Rows], device: torch.device) -> None:
-        self._drafter, self._store, self._segments = drafter, store, segments_of(work, device)
-        if config := drafter.network.attention:
-            positions = np.concatenate([own.positions for own in self._segments])
-            self._turns = Turns(config, torch.from_numpy(positions).to(device))
-            self._slots = torch.from_numpy(np.concatenate([own.new_slots for own in self._segments])).to(device)
+class _PagedKvCache:
+    """A network without attention never uses it, so nothing is worked out before it is needed."""
 
-    def remember(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        turned = self._turns(keys).to(values.dtype)
-        self._store.write(layer, self._slots, *(own.transpose(0, 1)[None] for own in (turned, values.view_as(turned))))
+    def __init__(self, store: Store, work: Sequence[Rows], device: torch.device) -> None:
+        self._store = store
+        self._work = work
+        self._device = device
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, mutual: bool = False) -> Tensor:
-        config = self._drafter.network.attention
-        assert config
-        self.remember(layer, keys, values)
-        turned, mixed = self._turns(queries).to(values.dtype).transpose(0, 1)[None], []
-        keys, values = self._store.layers[layer]
-        for own in self._segments:
-            mask = own.mask(window_of(config, layer, self._drafter.window))
-            mask = mask[:, -1:].expand_as(mask) if mutual and mask is not None else mask
-            sight = Sight(own.rows, keys[None, :, own.slots], values[None, :, own.slots], mask)
-            mixed.append(mix(turned[:, :, own.rows], sight, config.attention_scale, None, None))
-        return torch.cat(mixed, dim=2)[0].transpose(0, 1).flatten(1)
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([segment.positions for segment in self._segments])).to(self._device)
+
+    def write(self, slot: KvSlot, keys: Tensor, values: Tensor) -> None:
+        new_slots = torch.from_numpy(np.concatenate([segment.new_slots for segment in self._segments])).to(self._device)
+        self._store.write(slot, new_slots, keys.to(values.dtype).transpose(0, 1)[None], values.transpose(0, 1)[None])
+
+    def attend(self, queries: Tensor, slot: KvSlot, scoring: Scoring) -> Tensor:
+        keys, values = self._store.layers[slot]
+        queries = queries.to(values.dtype).transpose(0, 1)[None]
+        mixed = []
+        for segment in self._segments:
+            mask = segment.mask(scoring.window)
+            if mask is not None and not scoring.causal:  # every row sees what the last one does
+                mask = mask[:, -1:].expand_as(mask)
+            sight = Sight(segment.rows, keys[None, :, segment.slots], values[None, :, segment.slots], mask)
+            mixed.append(mix(queries[:, :, segment.rows], sight, scoring.scale, scoring.cap or None, None))
+        return torch.cat(mixed, dim=2)[0].transpose(0, 1)
+
+    @cached_property
+    def _segments(self) -> list[Segment]:
+        return segments_of(self._work, self._device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from forerun import _core
-from forerun.backends.base import PREFILL_ROWS, Rows
+from forerun.backends.base import PREFILL_ROWS, chain_rows
 from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import confidence_from, guesses_from
 from forerun.drafting.resources import Resources
@@ -177,9 +177,9 @@ class SharedText(Wrapper):
         try:
             while len(text) < len(prompt) + _PHRASE_TOKENS:
                 uncached = text[len(cache.tokens) : len(cache.tokens) + PREFILL_ROWS]
-                if not backend.has_room(cache, len(uncached)):
+                if not backend.reserve(cache, len(uncached)):
                     break
-                (logits,) = backend.forward([Rows(cache, uncached, range(-1, len(uncached) - 1), 1)])
+                ((logits, _),) = backend.forward([chain_rows(cache, uncached, 1)])
                 backend.commit(cache, uncached)
                 if len(cache.tokens) == len(text):
                     tokens, chances = _core.likeliest(logits[0], 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from forerun.backends.base import PREFILL_ROWS, Cache, Layered, Rows
+from forerun.backends.base import PREFILL_ROWS, Cache, PassSpec, chain_rows
 from forerun.backends.branches import Branches, prefill
 from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
@@ -25,10 +25,12 @@ class DraftModel(Source):
     ) -> None:
         resources = resources.with_draft(model) if model != "" else resources
         check_integer("vocabulary", vocabulary, 1)
-        self.samples, self.bridge = sample, check_choice("bridge", bridge, ("auto", "tokens", "text"))
+        self.samples = sample
+        self.bridge = check_choice("bridge", bridge, ("auto", "tokens", "text"))
         self.backend = resources.load_draft(weights)
         self.cost_hint = self.backend.cost_hint
-        self.model, self._keeps_states = resources.draft_model, False
+        self.model = resources.draft_model
+        self._keeps_states = False
         self._traits = self.model.traits
         self._shortlists = Shortlists(self.model.tokenizer, self.backend.vocab_size, vocabulary)
         self._reusable: dict[DraftRequest, int] = {}  # found once, since the search grows with the text
@@ -56,7 +58,7 @@ class DraftModel(Source):
         return progress is not None and progress.length == len(query.request.tokens) and query.branch in progress.logits
 
     def keep_states(self) -> None:
-        if not isinstance(self.backend, Layered):
+        if not self.backend.shows_states:
             super().keep_states()
         self._keeps_states = True
 
@@ -64,16 +66,18 @@ class DraftModel(Source):
         return self._progress[query.request].final_states.get(query.branch) if self.is_prepared(query) else None
 
     def backlog(self, request: DraftRequest) -> int | None:
-        tokens, progress = request.tokens, self._progress.get(request)
+        tokens = request.tokens
+        progress = self._progress.get(request)
         if len(tokens) > self.backend.context:
             return None
         if progress is None:
             if request not in self._reusable:
                 self._reusable[request] = self.backend.reusable(tokens[:-1], request.owner)
             return len(tokens) - 1 - self._reusable[request] + self._encoder_rows(request)
-        cache, read = progress.cache, len(progress.cache.tokens)
-        following = tokens[read : min(len(tokens) - 1, read + len(cache.pending_tokens))]
-        return len(tokens) - 1 - read - len(cache.pending_path(following))
+        cache = progress.cache
+        cached = len(cache.tokens)
+        following = tokens[cached : min(len(tokens) - 1, cached + len(cache.pending_tokens))]
+        return len(tokens) - 1 - cached - len(cache.pending_path(following))
 
     def finish(self, request: DraftRequest) -> None:
         self._shortlists.finish(request)
@@ -84,16 +88,18 @@ class DraftModel(Source):
 
     def lend(self, request: DraftRequest, nodes: int) -> Cache | None:
         """Its cache, for a step on the device: all but the last one or two tokens, with room for those and a tree."""
-        backend, tokens, cache = self.backend, request.tokens, self._catch_up(request).cache
+        backend = self.backend
+        tokens = request.tokens
+        cache = self._catch_up(request).cache
         self._progress[request] = Branches(cache, len(tokens) - 1)
         backend.commit(cache, self.known(tokens[len(cache.tokens) : -1]))
         unread = self.known(tokens[len(cache.tokens) : -1])
-        if not backend.has_room(cache, len(unread) + nodes):
+        if not backend.reserve(cache, len(unread) + nodes):
             return None
         if len(unread) > 1:
-            backend.forward([Rows(cache, unread, range(-1, len(unread) - 1), 0)])
+            backend.forward([chain_rows(cache, unread)])
             backend.commit(cache, unread)
-        return cache if backend.has_room(cache, len(tokens) - 1 - len(cache.tokens) + nodes) else None
+        return cache if backend.reserve(cache, len(tokens) - 1 - len(cache.tokens) + nodes) else None
 
     def _encoder_rows(self, request: DraftRequest) -> int:
         """An encoder's row has no head, which is most of a small decoder's."""
@@ -106,8 +112,9 @@ class DraftModel(Source):
         return [token if token < self.backend.vocab_size else 0 for token in tokens]
 
     def _catch_up(self, request: DraftRequest) -> Branches:
-        """Keeps the nodes that were accepted, and reads any long stretch that is missing."""
-        backend, tokens = self.backend, request.tokens
+        """Keeps the nodes that were accepted, and prefills any long stretch that is missing."""
+        backend = self.backend
+        tokens = request.tokens
         if request not in self._progress:
             self._progress[request] = Branches(backend.open(self.known(tokens[:-1]), request.owner, request.attachment))
         progress = self._progress[request]
@@ -125,22 +132,19 @@ class DraftModel(Source):
         work, plans = [], {}
         for request, wanted in branches.items():
             rows, new = self._catch_up(request).missing(request.tokens, wanted)
-            if new and self.backend.has_room(rows.cache, len(rows.tokens)):
+            if new and self.backend.reserve(rows.cache, len(rows.tokens)):
                 work.append(rows._replace(tokens=self.known(rows.tokens)))
                 plans[request] = new
         if not work:
             return
-        wanted_tokens = self._shortlists.for_pass(plans)
-        if self._keeps_states:
-            assert isinstance(self.backend, Layered)
-            inspected = self.backend.inspect(work, [self.model.dimensions.final], wanted_tokens)
-            for (request, new), (_, states) in zip(plans.items(), inspected, strict=True):
-                self._progress[request].final_states.update(zip(new, states[0, -len(new) :], strict=True))
-            results = [logits for logits, _ in inspected]
-        else:
-            results = self.backend.forward(work, wanted_tokens)
-        for (request, new), logits in zip(plans.items(), results, strict=True):
-            self._progress[request].record(new, logits)
+        taps = [self.model.dimensions.final] if self._keeps_states else []
+        results = self.backend.forward(work, PassSpec(taps, wanted=self._shortlists.for_pass(plans)))
+        for (request, new), (logits, states) in zip(plans.items(), results, strict=True):
+            progress = self._progress[request]
+            if self._keeps_states:
+                assert states is not None
+                progress.final_states.update(zip(new, states[0, -len(new) :], strict=True))
+            progress.record(new, logits)
 
     def logits_at(self, query: DraftQuery) -> Floats:
         """Of a branch that is prepared."""

@@ -3,24 +3,30 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from forerun.backends.native.sketch import Sketch, View
+from forerun.backends.base import PassSpec, View
+from forerun.backends.branches import Branches
 from forerun.drafting.base import Confidence, DraftQuery, DraftRequest, Guesses, Source
 from forerun.drafting.from_logits import Shortlists, confidence_from, guesses_from
 from forerun.drafting.resources import Resources
 from forerun.tree import Branch, Floats
 
-VOCABULARY = 16384
+VOCABULARY = 16384  # frequent tokens that a view's head computes, beside the text's own
 
 
 class ViewSource(Source):
-    """It never falls behind, since it reads the target's cache. Requests with the same view share its passes."""
+    """It drafts on a scratch fork of the target's cache, so it never falls behind.
+
+    Requests with the same view share its passes.
+    """
 
     name = "skip-view"
 
     def __init__(self, resources: Resources, vocabulary: int, sample: bool) -> None:
-        self.views, self.samples = resources.views(), sample
+        self.views = resources.views()
+        self.samples = sample
         self.shortlists = Shortlists(resources.model.tokenizer, self.views.vocab_size, vocabulary)
         self.cost_hint = self.views.cost_hint(View())
+        self._drafted: dict[DraftRequest, Branches] = {}
 
     @abstractmethod
     def view_for(self, request: DraftRequest) -> View:
@@ -28,11 +34,11 @@ class ViewSource(Source):
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         self.prepare(queries)
-        found = map(self.logits_at, queries)
-        return [
-            Guesses() if x is None else guesses_from(x, query, count, self.samples)
-            for query, x in zip(queries, found, strict=True)
-        ]
+        answers = []
+        for query in queries:
+            logits = self.logits_at(query)
+            answers.append(Guesses() if logits is None else guesses_from(logits, query, count, self.samples))
+        return answers
 
     def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
         logits = self.logits_at(query)
@@ -44,37 +50,53 @@ class ViewSource(Source):
         for request, branch in queries:
             if request.cache and self.backlog(request) is not None:
                 wanted.setdefault(self.view_for(request), {}).setdefault(request, []).append(branch)
-        for branches in wanted.values():
-            self._compute(branches)
+        for view, branches in wanted.items():
+            self._compute(view, branches)
 
     def is_prepared(self, query: DraftQuery) -> bool:
         return self.logits_at(query) is not None
 
     def logits_at(self, query: DraftQuery) -> Floats | None:
-        logits = self._sketch(query.request).logits.get(query.branch) if query.request.cache else None
-        return self.shortlists.only(query.request, logits) if self.samples and logits is not None else logits
+        drafted = self._drafted.get(query.request)
+        if drafted is None or drafted.length != len(query.request.tokens) or query.branch not in drafted.logits:
+            return None
+        logits = drafted.logits[query.branch]
+        return self.shortlists.only(query.request, logits) if self.samples else logits
 
     def finish(self, request: DraftRequest) -> None:
         self.shortlists.finish(request)
+        self._drafted.pop(request, None)
 
-    def _sketch(self, request: DraftRequest) -> Sketch:
+    def _branches_of(self, request: DraftRequest) -> Branches | None:
+        """What has been drafted in this step, on a fork that is still open. None if there is no room for one."""
         assert request.cache
-        return self.views.sketch(request.cache, self.view_for(request))
+        drafted = self._drafted.get(request)
+        if drafted and drafted.cache.is_open and drafted.length == len(request.tokens):
+            return drafted
+        fork = self.views.backend.fork(request.cache, scratch=True)
+        if fork is None:
+            return None
+        self._drafted[request] = Branches(fork, len(request.tokens))
+        return self._drafted[request]
 
-    def _compute(self, branches: dict[DraftRequest, list[Branch]]) -> None:
-        sketches, work, plans = [], [], {}
-        for request, wanted in branches.items():
-            sketch = self._sketch(request)
-            rows, new = sketch.missing(request.tokens, wanted)
-            # Any more slots might be another request's.
-            fits = len(sketch.nodes) + len(new) <= 1 + request.node_limit
-            if new and fits and self.views.backend.has_room(rows.cache, len(rows.tokens)):
-                sketches.append(sketch)
+    def _compute(self, view: View, wanted: dict[DraftRequest, list[Branch]]) -> None:
+        """One pass for every branch that has no logits yet, and for the nodes on the way to it."""
+        backend = self.views.backend
+        work = []
+        new_nodes = {}
+        for request, branches in wanted.items():
+            drafted = self._branches_of(request)
+            if drafted is None:
+                continue
+            rows, new = drafted.missing(request.tokens, branches)
+            fits = len(drafted.nodes) + len(new) <= 1 + request.node_limit  # any more pages might be another's
+            if new and fits and backend.reserve(rows.cache, len(rows.tokens)):
                 work.append(rows)
-                plans[request] = new
-        results = self.views.extend(sketches, work, self.shortlists.for_pass(plans)) if work else []
-        for sketch, new, logits in zip(sketches, plans.values(), results, strict=True):
-            sketch.record(new, logits)
+                new_nodes[request] = new
+        if work:
+            results = backend.forward(work, PassSpec(wanted=self.shortlists.for_pass(new_nodes), view=view))
+            for (request, new), result in zip(new_nodes.items(), results, strict=True):
+                self._drafted[request].record(new, result.logits)
 
 
 def evenly_skipped(layers: int, share: float) -> frozenset[int]:

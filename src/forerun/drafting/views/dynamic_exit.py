@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun import _core
-from forerun.backends.native.sketch import View
+from forerun.backends.base import View
 from forerun.drafting.base import DraftQuery, DraftRequest, Guesses, Outcome, Step
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource

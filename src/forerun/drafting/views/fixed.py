@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 
-from forerun.backends.native.sketch import View
+from forerun.backends.base import View
 from forerun.drafting.base import DraftRequest
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from forerun.backends.native.sketch import View
+from forerun.backends.base import View
 from forerun.drafting.base import DraftRequest, Step
 from forerun.drafting.owners import PerOwner
 from forerun.drafting.resources import Resources
@@ -51,10 +51,10 @@ class OnlineSearch(ViewSource):
         progress, text = self._searches[request.owner], request.tokens[: len(request.cache.tokens) + 1]
         if progress.trials >= self._trials or progress.fruitless >= self._patience or progress.score > _GOOD_ENOUGH:
             return
-        with self.views.fork(text[: -_WINDOW - 1], _WINDOW, request.owner) as fork:
+        with self.views.cache_of(text[: -_WINDOW - 1], _WINDOW, request.owner) as fork:
             if fork:
                 view = progress.next_trial()
-                logits = self.views.glance([(fork, text[-_WINDOW - 1 : -1])], view, self.shortlists.of(request))
+                logits = self.views.try_out([(fork, text[-_WINDOW - 1 : -1])], view, self.shortlists.of(request))
                 progress.record(view, float((logits.argmax(axis=1) == text[-_WINDOW:]).mean()))
 
     def finish(self, request: DraftRequest) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from forerun.backends.base import Cache
-from forerun.backends.native.sketch import View
+from forerun.backends.base import Cache, View
 from forerun.backends.native.views import Views
 from forerun.drafting.base import DraftRequest, Step
 from forerun.drafting.resources import Resources
@@ -37,7 +36,7 @@ class Programmed(ViewSource):
     def view_for(self, request: DraftRequest) -> View:
         if due := self._due.pop(request, None):
             count = len(self._first.skipped) // 2
-            with self.views.fork(request.tokens[: due[0]], count + 1, request.owner) as fork:
+            with self.views.cache_of(request.tokens[: due[0]], count + 1, request.owner) as fork:
                 if fork:
                     layers = best_layers_to_skip(self.views, fork, due[1], count)
                     self._chosen[request] = View(frozenset(2 * layer + half for layer in layers for half in (0, 1)))

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun import _core
-from forerun.backends.base import Rows
-from forerun.backends.native.sketch import View
+from forerun.backends.base import PassSpec, View, chain_rows
 from forerun.drafting.base import DraftRequest
 from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
@@ -83,11 +82,11 @@ class Searched(ViewSource):
         """The best view, and how many of the texts there was room for."""
         views, search = self.views, SkipSearch(range(2 * self.views.layers), None)
         with ExitStack() as stack:
-            forks = [stack.enter_context(views.fork(text[:-_SCORED_TOKENS], _SCORED_TOKENS, "")) for text in texts]
+            forks = [stack.enter_context(views.cache_of(text[:-_SCORED_TOKENS], _SCORED_TOKENS, "")) for text in texts]
             chains = [(fork, text[-_SCORED_TOKENS:]) for fork, text in zip(forks, texts, strict=True) if fork]
             if not chains:
                 raise ForerunError("there is no room for the examples: raise memory")
-            target_probs = _laws(views.glance(chains, View()))
+            target_probs = _probs(views.try_out(chains, View()))
             firsts = [evenly_skipped(views.layers, share) for share in (0.1, 0.25)]
             for trial in range(self._trials):
                 skips = (
@@ -97,7 +96,7 @@ class Searched(ViewSource):
                     if trial < _RANDOM_TRIALS
                     else search.most_promising()
                 )
-                draft_probs = _laws(views.glance(chains, View(skips), self.shortlists.frequent))
+                draft_probs = _probs(views.try_out(chains, View(skips), self.shortlists.frequent))
                 accepted = float(np.minimum(target_probs, draft_probs).sum(axis=1).mean())
                 cost = views.cost_share(View(skips), 0)
                 search.scores[skips] = max(sum(accepted**n for n in range(k + 1)) / (1 + k * cost) for k in range(1, 9))
@@ -138,15 +137,15 @@ class Nearest(Searched):
         self._chosen.pop(request, None)
 
     def _mean_state(self, tokens: list[int]) -> Floats:
-        with self.views.fork([], len(tokens), "") as fork:
+        with self.views.cache_of([], len(tokens), "") as fork:
             if fork is None:
                 raise ForerunError("there is no room for the examples: raise memory")
-            rows = Rows(fork, tokens, range(-1, len(tokens) - 1), 0)
-            ((_, states),) = self.views.backend.inspect([rows], [self.views.layers])
+            ((_, states),) = self.views.backend.forward([chain_rows(fork, tokens)], PassSpec(taps=[self.views.layers]))
+        assert states is not None
         return np.asarray(states[0].mean(axis=0))
 
 
-def _laws(logits: Floats) -> Floats:
+def _probs(logits: Floats) -> Floats:
     return np.array([_core.softmax(row, 1) for row in logits])
 
 

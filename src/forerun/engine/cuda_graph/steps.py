@@ -89,7 +89,7 @@ class CudaGraphStep:
 
     def _reserve(self, requests: Sequence[Request], shape: Shape) -> list[Cache] | None:
         """The draft model's caches, if it has a part in this step. None if there is no room."""
-        if not all(request.cache and self._target.has_room(request.cache, len(shape)) for request in requests):
+        if not all(request.cache and self._target.reserve(request.cache, len(shape)) for request in requests):
             return None
         drafts = [self._source.lend(r, len(shape)) for r in requests] if self._source and shape.depth else []
         return None if None in drafts else [cache for cache in drafts if cache]

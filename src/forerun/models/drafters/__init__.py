@@ -1,1 +1,1 @@
-"""Drafters that read the target's hidden states: their networks and their files."""
+"""The files of trained drafters and decision heads. The drafters' networks are in `nn/drafters/`."""

@@ -11,12 +11,17 @@ from forerun.errors import ForerunError
 from forerun.files import read_json_object
 from forerun.models.bfloat16 import widened
 from forerun.models.drafters.arrays import has_torch_file, read_arrays
-from forerun.models.drafters.formats import make_network, names_a_drafter, usual_name
 from forerun.models.drafters.migration import from_version_1
 from forerun.models.drafters.record import read_record
 from forerun.models.model import Model
 from forerun.models.repository import Repository
 from forerun.models.safetensors_files import SINGLE
+from forerun.nn.decoder import HEAD
+from forerun.nn.drafters import find_network
+from forerun.nn.drafters.base import EMBEDDINGS
+from forerun.nn.drafters.unsupported import refuse_unsupported
+from forerun.nn.settings import Settings
+from forerun.stored import Arrays
 from forerun.tree import Floats
 
 Lookup = Callable[[Sequence[int]], Floats]
@@ -35,16 +40,19 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 
 def is_drafter(repository: Repository) -> bool:
     config = read_json_object(repository.fetch("config.json", missing_ok=True), missing_ok=True)
-    if names_a_drafter(config):
+    if find_network(config):
         return True
+    # Only a model of one layer is opened, since a large one would be downloaded for nothing.
     if config.get("num_hidden_layers") != 1 or not (repository.has(SINGLE) or has_torch_file(repository)):
         return False
-    return "fc.weight" in map(usual_name, read_arrays(repository))
+    return find_network(config, read_arrays(repository)) is not None
 
 
 class TrainedDrafter:
     def __init__(self, repository: Repository, target: Model) -> None:
-        self.name, self.record, self._target = repository.name, read_record(repository), target
+        self.name = repository.name
+        self.record = read_record(repository)
+        self._target = target
         if self.record:
             self.record.check(target, self.name)
         if target.traits.has_encoder:
@@ -52,20 +60,29 @@ class TrainedDrafter:
         self.config = read_json_object(repository.fetch("config.json"))
         if self.record and self.record.version == 1:
             self.config = from_version_1(self.config)
+        self.window = (self.record and self.record.window) or _USUAL_WINDOW
         stored = read_arrays(repository)
-        self._arrays = {usual_name(name): array for name, array in stored.items()}
         try:
-            if len(self._arrays) < len(stored):
-                twice = next(name for name, array in stored.items() if self._arrays[usual_name(name)] is not array)
-                raise ForerunError(f"it holds {twice} under two names")
             if repository.has(_MASK_EMBEDDING):
                 raise ForerunError(f"{_MASK_EMBEDDING} is not supported: choose a drafter without it")
-            self.network = make_network(self.config, self._arrays, target.dimensions)
+            self._load_network(stored)
             self.vocabulary = self._find_vocabulary()
             self._check_tensors()
         except ForerunError as error:
             raise ForerunError(f"the drafter {self.name} does not fit {target.name}: {error}") from None
-        self.window = (self.record and self.record.window) or _USUAL_WINDOW
+
+    def _load_network(self, stored: Arrays) -> None:
+        refuse_unsupported(self.config)
+        kind = find_network(self.config, stored)
+        assert kind  # as `is_drafter` found
+        self._arrays: Arrays = {}
+        for name, array in stored.items():
+            if self._arrays.setdefault(kind.usual_name(name), array) is not array:
+                raise ForerunError(f"it holds {kind.usual_name(name)} under two names")
+        self.network = kind(Settings(self.config), list(self._arrays), self._target.dimensions, self.window)
+        for name, stand_in in self.network.stand_ins().items():
+            if stand_in in self._arrays:
+                self._arrays.setdefault(name, self._arrays[stand_in])
 
     def weights(self, name: str) -> Floats:
         return widened(self._arrays[name])
@@ -91,9 +108,9 @@ class TrainedDrafter:
 
     def _find_vocabulary(self) -> NDArray[np.int64]:
         """The target's id for each of the heads' outputs."""
-        size, head, arrays = self._target.vocab_size, self.network.head(0), self._arrays
-        if self.network.heads == ["lm_head"] and self.has("lm_heads.0"):  # a Medusa whose heads share one
-            arrays.setdefault("lm_head.weight", arrays["lm_heads.0.weight"])
+        size = self._target.vocab_size
+        head = self.network.head_name(0)
+        arrays = self._arrays
         rows = len(np.atleast_1d(arrays[f"{head}.weight"])) if self.has(head) else 0
         tokens: Any
         if "d2t" in arrays and arrays["d2t"].size:
@@ -116,7 +133,9 @@ class TrainedDrafter:
         return tokens  # type: ignore[no-any-return]
 
     def _check_tensors(self) -> None:
-        network, target, expected = self.network, self._target.dimensions, dict(self.network.shapes)
+        network = self.network
+        target = self._target.dimensions
+        expected = dict(network.shapes)
         stated = self.config.get("transformer_layer_config", self.config).get("vocab_size", target.vocabulary)
         if not isinstance(stated, int) or abs(stated - target.vocabulary) > target.vocabulary * _PADDING:
             raise ForerunError(f"its target has {stated!r:.40} tokens, and this one {target.vocabulary}")
@@ -127,7 +146,7 @@ class TrainedDrafter:
                 rows = len(np.atleast_1d(self._arrays[f"{name}.weight"]))
                 is_whole = rows > (self.vocabulary.max() if name in network.heads else 0)
                 expected[f"{name}.weight"] = rows if is_whole else len(self.vocabulary), network.width
-            elif name not in ("lm_head", "embed_tokens") or network.width != target.width:
+            elif name not in (HEAD, EMBEDDINGS) or network.width != target.width:
                 raise ForerunError(f"{name}.weight is missing")
         for name, shape in expected.items():
             if (array := self._arrays.get(name)) is None:

@@ -4,15 +4,15 @@ A run that starts from a published drafter saves that drafter's config. Version 
 or not at all, and the weights were trained for that reading.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
-from forerun.models.drafters.base import Settings
-from forerun.models.drafters.unsupported import NEUTRAL_VALUES
+from forerun.nn.drafters.unsupported import NEUTRAL_VALUES
 
 _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
-def from_version_1(config: Settings) -> dict[str, Any]:
+def from_version_1(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config that gives today the arithmetic that `config` gave then."""
     migrated = _without_ignored_keys(config)
     if isinstance(layer := migrated.get("transformer_layer_config"), dict):
@@ -33,12 +33,12 @@ def from_version_1(config: Settings) -> dict[str, Any]:
     return migrated
 
 
-def _without_ignored_keys(table: Settings) -> dict[str, Any]:
+def _without_ignored_keys(table: Mapping[str, Any]) -> dict[str, Any]:
     ignored = {*NEUTRAL_VALUES, "is_causal"}
     if table.get("model_type") in ("qwen2", "qwen3") and not table.get("use_sliding_window"):
         ignored.add("layer_types")
     return {key: value for key, value in table.items() if key not in ignored}
 
 
-def _only(table: Settings, *keys: str) -> dict[str, Any]:
+def _only(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: table[key] for key in keys if key in table}

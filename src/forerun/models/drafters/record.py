@@ -32,8 +32,9 @@ class Target:
         return cls(model.name, model.tokenizer.digest, model.dimensions.layers, model.dimensions.width, _marks(model))
 
     def difference(self, model: Model) -> str | None:
-        if (self.layers, self.width) != (own := model.dimensions)[:2]:
-            return f"{own.layers} layers of width {own.width} in place of {self.layers} of {self.width}"
+        layers, width, _ = model.dimensions
+        if (self.layers, self.width) != (layers, width):
+            return f"{layers} layers of width {width} in place of {self.layers} of {self.width}"
         if model.live:
             return None
         # A GGUF file renames some tokens, so there the weights alone must tell.
@@ -94,5 +95,5 @@ def _marks(model: Model) -> list[float]:
     names = [name for name in tensors if _FINAL_NORM.search(name) and not re.search(r"\.\d+\.", name)]
     if not names:
         return []
-    offset = not model.why_not_native and model.config.family.gemma and model.checkpoint.is_gguf
+    offset = model.decoder.norm.weight.offset if model.checkpoint.is_gguf else 0  # which its converter has added
     return [float(value) - offset for value in tensors[min(names)].read_floats()[:_MARKS]]

@@ -18,7 +18,7 @@ class Round(NamedTuple):
     """The guesses at one depth from every root, given the true tokens on the way."""
 
     depth: int
-    rows: Tensor  # whose laws they should match
+    rows: Tensor  # whose distributions they should match
     valid: Tensor
     logits: Tensor
     state: Tensor

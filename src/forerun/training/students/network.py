@@ -12,111 +12,131 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.torch.arithmetic import TorchArithmetic
+from forerun.backends.torch.ops import KvCache, TorchOps
 from forerun.files import atomic_writer
-from forerun.models.drafters.base import Network
 from forerun.models.drafters.record import Record
+from forerun.nn.decoder import HEAD
+from forerun.nn.drafters.base import Network
+from forerun.nn.ops import Weight
 from forerun.training.batches import Batch
 from forerun.training.optimiser import ScaledMuon
 from forerun.training.students.base import Moments, Round, Student
-from forerun.training.students.memory import Unrolled
+from forerun.training.students.unrolled import ContextKv, RootsKv
 
-_BORROW_THE_HEAD = ("eagle", "kangaroo", "eesd", "parallel")
 _REPORTED_DEPTH = 4
-_VECTOR_RATE = 2
+_VECTOR_RATE = 2  # norms and biases learn this many times as fast as matrices
+_LEAST_BATCH_TOKENS = 768
 
 
 class Frozen(NamedTuple):
-    """Tables that do not learn, by name. That of no name is the target's embeddings."""
+    """Tables that do not learn, by name."""
 
-    tables: dict[str, Tensor]
+    target_embeddings: Tensor
+    tables: dict[str, Tensor]  # the drafter's own
     heads: dict[str, Tensor]
 
 
-class _Factored(TorchArithmetic):
+class _FactoredOps(TorchOps):
     """Where a table or head is the drafter's own, it is a frozen one times a square matrix that learns.
 
     So what one token teaches holds for all that are like it, which matters when most are seen once or never.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], frozen: Frozen, moments: Moments | None) -> None:
-        super().__init__(weights, self._look_up)
-        self._frozen, self._moments = frozen, moments
+    def __init__(
+        self, weights: Mapping[str, Tensor], tokens: Tensor, kv: KvCache, frozen: Frozen, moments: Moments | None
+    ) -> None:
+        super().__init__(weights, tokens, kv)
+        self._frozen = frozen
+        self._moments = moments
 
-    def linear(self, rows: Tensor, name: str) -> Tensor:
-        if f"{name}.weight" in self.weights:
-            self._see(rows, f"{name}.weight")
-            rows = super().linear(rows, name)
-        return torch.nn.functional.linear(rows, self._frozen.heads[name]) if name in self._frozen.heads else rows
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        if self._moments is not None and weight.name not in self._moments:
+            self._moments[weight.name] = torch.linalg.vector_norm(x.detach(), dim=0).float().square(), len(x)
+        return super().linear(x, weight, bias)
 
-    def _see(self, rows: Tensor, name: str) -> None:
-        if self._moments is not None and name not in self._moments:
-            self._moments[name] = torch.linalg.vector_norm(rows.detach(), dim=0).float().square(), len(rows)
+    def embed(self, table: Weight) -> Tensor:
+        frozen = self._frozen.tables.get(table.name.removesuffix(".weight"), self._frozen.target_embeddings)
+        return self._through_factor(frozen[self.tokens].float(), table)
 
-    def _look_up(self, tokens: Tensor, name: str) -> Tensor:
-        rows = self._frozen.tables.get(name, self._frozen.tables[""])[tokens].float()
-        return self.linear(rows, name)
+    def logits(self, x: Tensor, head: Weight, scale: float = 1, cap: float = 0) -> Tensor:
+        frozen = self._frozen.heads[head.name.removesuffix(".weight")]
+        return torch.nn.functional.linear(self._through_factor(x, head), frozen)
+
+    def _through_factor(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.linear(x, weight) if weight.name in self.weights else x
 
 
 class NetworkStudent(Student):
-    learning_rate, slows_with_length = 0.03, True
+    learning_rate = 0.03
+    slows_with_length = True
 
     def __init__(
         self, config: dict[str, Any], network: Network, vocabulary: NDArray[np.int64], frozen: Frozen, window: int
     ) -> None:
         super().__init__()
-        self.config, self.network, self.vocabulary, self.frozen, self.window = (
-            config,
-            network,
-            vocabulary,
-            frozen,
-            window,
-        )
-        device, width = frozen.tables[""].device, network.width
-        self.places = torch.full((len(frozen.tables[""]),), -1, device=device)
+        self.config = config
+        self.network = network
+        self.vocabulary = vocabulary
+        self.frozen = frozen
+        self.window = window
+        self.has_own_head = False  # a frozen head that is not the target's, and so must be saved
+        device = frozen.target_embeddings.device
+        self.places = torch.full((len(frozen.target_embeddings),), -1, device=device)
         self.places[torch.from_numpy(vocabulary).to(device)] = torch.arange(len(vocabulary), device=device)
-        factored = [] if network.kind in _BORROW_THE_HEAD else network.heads
-        self.factors = [f"{name}.weight" for name in (*factored, *(t for t in network.tables if t.startswith("emb.")))]
-        self.weights = {
-            name: torch.nn.Parameter(torch.zeros(shape, device=device)) for name, shape in network.shapes.items()
-        }
-        self.weights |= {name: torch.nn.Parameter(torch.eye(width, device=device)) for name in self.factors}
-        self._registered = torch.nn.ParameterList(self.weights.values())
+
+        training = network.training
+        factored = [
+            *(network.heads if training.learns_head else ()),
+            *(network.tables if training.learns_embeddings else ()),
+        ]
+        self.factors = [f"{name}.weight" for name in factored]
+        first_values = {name: torch.zeros(shape, device=device) for name, shape in network.shapes.items()}
+        first_values |= {name: torch.eye(network.width, device=device) for name in self.factors}
+        self.weights = {name: torch.nn.Parameter(values) for name, values in first_values.items()}
+        self._registered = torch.nn.ParameterList(self.weights.values())  # a run's checkpoint goes by this order
         self.scales = dict.fromkeys(self.weights, 1.0)  # of each one's outputs
         self._moments: Moments | None = None
-        self.has_own_head = False  # a frozen head that is not the target's, and so must be saved
 
         self.depth = min(network.depth, _REPORTED_DEPTH)
-        self.rounds = {"eagle": 1, "eagle3": 3}.get(network.kind, 1 if network.exits_early else network.depth)
-        self.stride, self.predicts_states = max(1, network.block // 2), network.kind == "eagle"
+        self.rounds = training.steps or network.depth
+        self.stride = max(1, network.block // 2)
+        self.predicts_states = training.predicts_states
         # The optimiser's share of a step grows with the width and falls with the rows.
-        self.batch_tokens = max(768, width)
+        self.batch_tokens = max(_LEAST_BATCH_TOKENS, network.width)
 
     def unroll(self, batch: Batch, rounds: int, detach: bool = False) -> list[Round]:
+        network = self.network
         moments, self._moments = self._moments, None
-        return self.unroll_with(_Factored(self.weights, self.frozen, moments), batch, rounds, detach)
+        context = ContextKv(batch)
+        roots = RootsKv(network, batch, context)
 
-    def unroll_with(self, a: TorchArithmetic, batch: Batch, rounds: int, detach: bool = False) -> list[Round]:
-        network, memory, results = self.network, Unrolled(self.network, batch, self.window), []
-        if network.attention:
-            fused = network.fuse(a, batch.states)
-            network.remember(a, memory, fused, batch.next_tokens if network.shift else batch.tokens)
+        def ops_for(tokens: Tensor, kv: KvCache) -> TorchOps:
+            return _FactoredOps(self.weights, tokens, kv, self.frozen, moments)
+
+        if network.slots:
+            ops = ops_for(batch.next_tokens if network.shift else batch.tokens, context)
+            fused = network.fuse(ops, batch.states)
+            network.write_context(ops, fused)
             state = fused[batch.roots - 1]
         else:
-            state = network.fuse(a, batch.states[batch.roots - 1])
+            state = network.fuse(ops_for(batch.tokens[batch.roots], roots), batch.states[batch.roots - 1])
         if network.block > 1:
             tokens = torch.tensor(network.block_of(0), device=state.device).repeat(len(state), 1)
             tokens[:, 0] = batch.tokens[batch.roots]
-            block = network.step(a, memory, None, tokens.flatten(), 0).unflatten(0, tokens.shape)[:, -network.depth :]
+            block = network.step(ops_for(tokens.flatten(), roots), None, 0).unflatten(0, tokens.shape)
+
+        results = []
         for depth in range(rounds):
             rows, valid = batch.rows_at(depth)
+            ops = ops_for(batch.tokens[rows], roots)
             if network.block > 1:
-                state = block[:, depth]
+                state = block[:, depth - network.depth]
+            elif network.exits_early:
+                state = network.step(ops, fused[rows], depth)
             else:
-                state = fused[rows] if network.exits_early else state.detach() if detach and depth else state
-                state = network.step(a, memory, state, batch.tokens[rows], depth)
-            logits = a.linear(network.read_out(a, state, depth), network.head(depth))
-            results.append(Round(depth, rows, valid, logits, state))
+                state = network.step(ops, state.detach() if detach and depth else state, depth)
+            roots.next_step()
+            results.append(Round(depth, rows, valid, network.logits(ops, state, depth), state))
         return results
 
     def watch_inputs(self) -> Moments:
@@ -131,26 +151,28 @@ class NetworkStudent(Student):
 
     @torch.no_grad()
     def save(self, folder: Path, record: Record) -> None:
-        tensors, kind = {name: weight.detach() for name, weight in self.weights.items()}, self.network.kind
-        for name, rows in (*self.frozen.heads.items(), *self.frozen.tables.items()):
-            if (factor := tensors.get(f"{name}.weight")) is not None:
-                tensors[f"{name}.weight"] = rows.float() @ (factor if name in self.frozen.heads else factor.T)
-            elif name in self.frozen.tables and name:
-                tensors[f"{name}.weight"] = rows
-        tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in tensors.items()}
-        vocabulary = torch.from_numpy(self.vocabulary)
-        if self.has_own_head or "draft_vocab_size" in self.config:
-            tensors.setdefault("lm_head.weight", self.frozen.heads["lm_head"].to("cpu", torch.bfloat16))
-        if "draft_vocab_size" in self.config:
-            tensors |= {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": self.places.cpu() >= 0}
-        elif "truncated_vocab_size" in self.config:
-            tensors["token_map"] = vocabulary
-        else:
+        network = self.network
+        tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in self._merged().items()}
+        vocabulary_tensors = network.vocabulary_tensors(self.vocabulary)
+        tensors |= {name: torch.from_numpy(array) for name, array in vocabulary_tensors.items()}
+        if not vocabulary_tensors:
             record = replace(record, vocabulary=self.vocabulary.tolist())
-        if kind == "eagle3" and "speculators_model_type" not in self.config:  # SGLang knows this name only
-            tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        stored = {network.stored_name(name): tensor for name, tensor in tensors.items()}
         with atomic_writer(folder / "model.safetensors") as file:
-            file.write(safetensors.torch.save(tensors, {"format": "pt"}))
+            file.write(safetensors.torch.save(stored, {"format": "pt"}))
         with atomic_writer(folder / "config.json") as file:
             file.write(json.dumps(self.config, indent=2).encode())
-        replace(record, kind=kind, window=self.window).write(folder)
+        replace(record, kind=network.kind, window=self.window).write(folder)
+
+    def _merged(self) -> dict[str, Tensor]:
+        """The weights, with each factor multiplied into its frozen table."""
+        tensors = {name: weight.detach() for name, weight in self.weights.items()}
+        for name, rows in self.frozen.heads.items():
+            if (factor := tensors.get(f"{name}.weight")) is not None:
+                tensors[f"{name}.weight"] = rows.float() @ factor
+        for name, rows in self.frozen.tables.items():
+            factor = tensors.get(f"{name}.weight")
+            tensors[f"{name}.weight"] = rows if factor is None else rows.float() @ factor.T
+        if self.has_own_head or "draft_vocab_size" in self.config:  # a format with that key always has its head
+            tensors.setdefault(f"{HEAD}.weight", self.frozen.heads[HEAD])
+        return tensors

@@ -14,10 +14,10 @@ from forerun.backends.torch.loader import load_network, quietly
 from forerun.errors import ForerunError
 from forerun.models.drafters.record import Record
 from forerun.models.model import Model
+from forerun.nn.drafters.layer import llama_layer
 from forerun.training.batches import Batch
 from forerun.training.plan import STANDALONE
 from forerun.training.students.base import Round, Student
-from forerun.training.students.designs import llama_layer
 
 WINDOW = 2048
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -53,16 +53,20 @@ class ModelStudent(Student):
         exits: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self._base, self._exits = base, sorted(set(exits))
+        self._base = base
+        self._exits = sorted(set(exits))
         if width:
-            self.network, self.learning_rate = _new_network(base, width, layers or _NEW_LAYERS), 2e-3
+            self.network = _new_network(base, width, layers or _NEW_LAYERS)
+            self.learning_rate = 2e-3
         else:
-            self.network, self.learning_rate = load_network(base, "auto"), 1e-4
+            self.network = load_network(base, "auto")
+            self.learning_rate = 1e-4
             # They are most of a small model's gradient, and a short run sees too few tokens to improve them.
             self.network.get_input_embeddings().requires_grad_(False)
             self.network.get_output_embeddings().requires_grad_(False)
             if layers and layers < (depth := base.dimensions.layers):
-                self.network, self.learning_rate = _with_layers(self.network, _spread(layers, depth)), 5e-4
+                self.network = _with_layers(self.network, _spread(layers, depth))
+                self.learning_rate = 5e-4
         self.network.to(device, torch.float32).eval()  # no dropout
         self.places = torch.arange(target.vocab_size, device=device)
         self.places[self.places >= base.vocab_size] = -1
@@ -79,8 +83,8 @@ class ModelStudent(Student):
         cap = getattr(self.network.config, "final_logit_softcapping", None)
         logits = (self.network.get_output_embeddings()(state) for state in states)
         return [
-            Round(0, *batch.rows_at(0), torch.tanh(own / cap) * cap if cap else own, state)
-            for own, state in zip(logits, states, strict=True)
+            Round(0, *batch.rows_at(0), torch.tanh(rows / cap) * cap if cap else rows, state)
+            for rows, state in zip(logits, states, strict=True)
         ]
 
     def make_optimiser(self) -> torch.optim.Optimizer:
@@ -91,16 +95,16 @@ class ModelStudent(Student):
         assert self._base.repository and record.kind == STANDALONE
         whole = copy.deepcopy(self.network).to("cpu", torch.bfloat16)
         for count in (None, *self._exits[::-1]):
-            own = folder / f"exit-{count}" if count else folder
-            own.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=own) as scratch, quietly():
+            destination = folder / f"exit-{count}" if count else folder
+            destination.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=destination) as scratch, quietly():
                 (_with_layers(whole, range(count)) if count else whole).save_pretrained(scratch, max_shard_size=2**40)
                 for name in filter(self._base.repository.has, _TOKENIZER_FILES):
                     shutil.copyfile(self._base.repository.fetch(name), Path(scratch, name))
                 for path in Path(scratch).iterdir():
-                    path.replace(own / path.name)
+                    path.replace(destination / path.name)
             if count:
-                record.write(own)
+                record.write(destination)
         record.write(folder)
 
 

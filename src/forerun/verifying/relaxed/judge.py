@@ -2,7 +2,7 @@
 
 from forerun.errors import check_number
 from forerun.models.drafters.decision import DecisionHead, sigmoid
-from forerun.models.model import Dimensions
+from forerun.nn.decoder import Dimensions
 from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats
 from forerun.verifying.base import NodeByNode

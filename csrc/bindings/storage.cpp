@@ -1,0 +1,56 @@
+// Packed weights and the KV cache.
+#include "../kv_store.h"
+#include "../matrix.h"
+#include "common.h"
+
+namespace forerun::bindings {
+
+void bind_storage(nb::module_& module) {
+  nb::enum_<Format> formats(module, "Format");
+  nb::dict stored_types;
+  for (int index = 0; index < kFormatCount; ++index) {
+    formats.value(kFormats[index].name, Format(index));
+    stored_types[kFormats[index].stored_name] = kFormats[index].name;
+  }
+  module.attr("STORED_TYPES") = stored_types;
+
+  nb::class_<Arena>(module, "Arena")
+      .def(nb::init<size_t>())
+      .def(
+          "bytes", [](Arena& arena) { return nb::ndarray<nb::numpy, uint8_t>(arena.data(), {arena.size()}); },
+          nb::rv_policy::reference_internal);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<std::shared_ptr<Arena>, size_t, Format, int, int, bool>(), "arena"_a, "offset"_a, "format"_a,
+           "channels"_a, "inputs"_a, "flat"_a = true)
+      .def_prop_ro("channels", &Matrix::channels)
+      .def_static("bytes_for", &Matrix::bytes_for)
+      .def(
+          "pack",
+          [](Matrix& matrix, int first, const Vector<const uint8_t>& rows, Format stored) {
+            return matrix.pack(first, span_of(rows), stored);
+          },
+          Unlocked())
+      .def("unpack", [](const Matrix& matrix, int channel) {
+        std::unique_ptr<float[]> values(new float[matrix.blocks() * kBlock]);
+        matrix.unpack(channel, values.get());
+        return to_numpy(std::move(values), {size_t(matrix.inputs())});
+      });
+
+  nb::class_<KvShape>(module, "KvShape")
+      .def("__init__",
+           [](KvShape* self, Format format, const std::vector<std::tuple<int, int>>& layers) {
+             new (self) KvShape{format, {}};
+             for (const auto& [heads, head_dim] : layers) self->layers.push_back({heads, head_dim});
+           })
+      .def("page_bytes", &KvShape::page_bytes)
+      .def("quantised_page_bytes", &KvShape::quantised_page_bytes);
+  nb::class_<KvStore>(module, "KvStore")
+      .def(nb::init<KvShape, int>())
+      .def("set_scales", &KvStore::set_scales)
+      .def("compact", &KvStore::compact)
+      .def("copy_page", &KvStore::copy_page)
+      .def("quantise_page", &KvStore::quantise_page, Unlocked());
+}
+
+}  // namespace forerun::bindings

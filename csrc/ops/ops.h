@@ -1,0 +1,83 @@
+// The state of one pass through a graph, and the ops that it can run.
+#pragma once
+
+#include <vector>
+
+#include "../batch.h"
+#include "../matrix.h"
+#include "../pool.h"
+
+namespace forerun {
+
+// Activations: some columns of each row of the pass.
+struct Buffer {
+  float* data;
+  int width;
+  size_t stride;
+
+  float* row(int index) const { return data + index * stride; }
+};
+
+struct Rope {
+  std::vector<float> frequencies;  // one for each pair of dimensions that is rotated
+  float scale;
+};
+
+struct Scoring {
+  float scale;
+  float cap;    // 0 is none
+  int window;   // likewise
+  bool causal;  // if not, each sequence's new nodes must be a chain, and they all see each other
+};
+
+struct Pass {
+  const Kernels& kernels;
+  Pool& pool;
+  KvStore* store;
+  const Batch& batch;
+  int rows;                      // falls to the number of outputs at `keep_outputs`
+  bool keeps_every_row = false;  // until the head, since a later stage is tapped
+  bool has_only_outputs = false;
+  std::vector<Buffer> buffers = {};
+  std::vector<std::vector<float>> rope_tables = {};  // for each RoPE and row, the cosines and then the sines
+
+  template <class Task>
+  void for_each_row(const Task& task) {
+    // Below this, handing rows to another core costs more than the work.
+    constexpr int kParallelRows = 4;
+    if (rows >= kParallelRows) return pool.run(rows, [&](int row, int) { task(row); });
+    for (int row = 0; row < rows; ++row) task(row);
+  }
+};
+
+namespace ops {
+
+// These treat each row by itself, and `out` may be one of the inputs.
+void copy(Pass& pass, const Buffer& in, const Buffer& out);
+void add(Pass& pass, const Buffer& left, const Buffer& right, const Buffer& out);
+void times(Pass& pass, const Buffer& left, const Buffer& right, const Buffer& out);
+void scale(Pass& pass, const Buffer& in, float factor, const Buffer& out);
+void add_bias(Pass& pass, const Buffer& in, const std::vector<float>& bias, const Buffer& out);
+// Of each run as long as the weight.
+void rms_norm(Pass& pass, const Buffer& in, const std::vector<float>& weight, float epsilon, const Buffer& out);
+// activation(gates) * values, where GELU is the approximation by tanh.
+void glu(Pass& pass, Activation activation, const Buffer& gates, const Buffer& values, const Buffer& out);
+void exact_gelu(Pass& pass, const Buffer& in, const Buffer& out);
+void soft_cap(Pass& pass, const Buffer& values, float cap);
+std::vector<float> rope_table(Pass& pass, const Rope& rope);
+void apply_rope(Pass& pass, const Buffer& heads, int head_dim, const std::vector<float>& table);
+// Moves the rows that need logits to the front of these buffers, and computes no others from then on.
+void keep_outputs(Pass& pass, const std::vector<int>& buffers);
+
+// These two write whole blocks, and so may overwrite up to 31 columns past `out`.
+void embed(Pass& pass, const Matrix& table, const Buffer& out);
+// `panels` lists the panels to compute; null means all.
+void linear(Pass& pass, const Matrix& matrix, const Buffer& in, const Buffer& out,
+            const std::vector<int32_t>* panels = nullptr);
+
+void write_kv(Pass& pass, int layer, const Buffer& keys, const Buffer& values);
+// New keys and values are read back from the cache, so that a row sees them as every later pass will.
+void attend(Pass& pass, int layer, const Buffer& queries, const Scoring& scoring, const Buffer& out);
+
+}  // namespace ops
+}  // namespace forerun

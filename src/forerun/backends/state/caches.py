@@ -1,0 +1,238 @@
+"""Which cache has which pages."""
+
+from collections.abc import Sequence
+from itertools import count, filterfalse
+from weakref import WeakKeyDictionary
+
+from forerun.backends.base import Cache, Rows, Shapes
+from forerun.backends.state.layer_state import LayerState
+from forerun.backends.state.prefixes import Node, PrefixTree, common_prefix
+from forerun.errors import EngineError
+from forerun.models.inputs import Attachment
+
+
+class PagedCaches:
+    """All of a back end but its pass: a pool of pages with a prefix cache, over the states of the model's layers.
+
+    A full page is shared, read-only, by every cache of one owner that starts with the same tokens. Up to `idle_pages`
+    are kept after their last cache has closed, until the room is wanted. The lowest pages go first, so that memory is
+    touched only as it is needed.
+
+    A page is free when neither an open cache nor the prefix tree lists it. With no free list or counts to keep in
+    step, an interrupt cannot lose one.
+    """
+
+    shapes: Shapes = "trees"
+    shows_states = False
+
+    def __init__(
+        self,
+        total_pages: int,
+        page_slots: int,
+        idle_pages: int | None = None,
+        states: Sequence[LayerState] = (),
+        fixed_pages: int = 0,
+    ) -> None:
+        self.total_pages = total_pages
+        self.page_slots = page_slots
+        self.fixed_pages = fixed_pages
+        self._idle_pages = total_pages if idle_pages is None else idle_pages
+        self._states = states
+        self._shares_pages = all(state.shares_pages for state in states)
+        self._tree = PrefixTree()
+        self._open: WeakKeyDictionary[Cache, Node] = WeakKeyDictionary()  # each cache's last shared page
+
+    @property
+    def free_pages(self) -> int:
+        return self.total_pages - len(self._in_use())
+
+    @property
+    def cached_pages(self) -> int:
+        return len(self._tree.by_page.keys() - self._in_use())
+
+    def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
+        prefix, _ = self._resumable_prefix(list(tokens), owner)
+        return len(prefix.tokens)
+
+    def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
+        tokens = list(tokens)
+        while True:
+            prefix, node = self._resumable_prefix(tokens, owner)
+            prefix.attachment = attachment
+            if cache := self._fork(prefix, node):
+                return cache
+            # Whole pages need no copy, and an empty cache needs no page at all.
+            whole_pages = node.depth * self.page_slots
+            tokens = tokens[:whole_pages] if whole_pages < len(prefix.tokens) else []
+
+    def fork(self, cache: Cache, scratch: bool = False) -> Cache | None:
+        fork = self._fork(cache, self._open[cache], scratch)
+        if fork and scratch:
+            cache.scratch_forks.append(fork)
+        return fork
+
+    def reserve(self, cache: Cache, rows: int) -> bool:
+        slots = len(cache.tokens) + len(cache.pending_tokens) + rows
+        for_tokens = max(0, self._pages_for(slots) - len(cache.pages))
+        fixed = self.fixed_pages - len(cache.fixed_pages) if slots else 0
+        if for_tokens + fixed == 0:
+            return True
+        pages = self._take_pages(for_tokens + fixed)
+        if pages is None and not cache.is_scratch:
+            for other in list(self._open):
+                self._close_scratch_forks(other)
+            pages = self._take_pages(for_tokens + fixed)
+        if pages is None:
+            return False
+        for state in self._states:
+            state.reserve(cache, pages)
+        cache.pages += pages[:for_tokens]
+        cache.fixed_pages += pages[for_tokens:]
+        return True
+
+    def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
+        path = cache.pending_path(tokens)
+        # Cleared first: if the move is interrupted, the tokens are computed again.
+        cache.pending_tokens, cache.pending_parents = [], []
+        for state in self._states:
+            state.commit(cache, path)
+        cache.tokens += tokens[: len(path)]
+        self.drop_pending(cache)
+        self._share_full_pages(cache)
+
+    def close(self, cache: Cache) -> None:
+        self.drop_pending(cache)
+        self._share_full_pages(cache)
+        cache.is_open = False
+        node = self._open.pop(cache, None)
+        if node is None:
+            return
+        for state in self._states:
+            state.free(cache)
+        tokens, pages = cache.tokens, cache.pages
+        cache.tokens, cache.pages, cache.fixed_pages = [], [], []
+        if self._is_shared(cache):
+            tail = tokens[node.depth * self.page_slots :]
+            self._tree.touch(self._tree.add(node, tail, pages[-1]) if tail else node)
+            self._trim_idle_pages()
+
+    def forget(self) -> None:
+        in_use = self._in_use()
+        while self._tree.evict(in_use) is not None:
+            pass
+
+    def begin_pass(self, work: Sequence[Rows]) -> None:
+        """Reserves room for the items' nodes, or raises EngineError."""
+        if not all(self.reserve(item.cache, len(item.tokens)) for item in work):
+            raise EngineError("the cache is full: raise memory")
+
+    def add_pending(self, item: Rows) -> None:
+        """Its nodes have been computed."""
+        cache = item.cache
+        pending = [*cache.pending_tokens, *item.tokens], [*cache.pending_parents, *item.parents]
+        cache.pending_tokens, cache.pending_parents = pending
+        self._close_scratch_forks(cache)
+
+    def drop_pending(self, cache: Cache) -> None:
+        cache.pending_tokens, cache.pending_parents = [], []
+        del cache.pages[self._pages_for(len(cache.tokens)) :]
+        self._close_scratch_forks(cache)
+
+    def _close_scratch_forks(self, cache: Cache) -> None:
+        while cache.scratch_forks:
+            self.close(cache.scratch_forks[-1])
+            cache.scratch_forks.pop()
+
+    def _fork(self, source: Cache, node: Node, scratch: bool = False) -> Cache | None:
+        """`node` is the last of the source's pages that can be shared."""
+        shared_tokens = node.depth * self.page_slots
+        fork = Cache(
+            tokens=source.tokens[:shared_tokens],
+            pages=source.pages[: node.depth],
+            owner=source.owner,
+            attachment=source.attachment,
+            is_scratch=scratch,
+        )
+        self._open[fork] = node
+        if not self.reserve(fork, len(source.tokens) - shared_tokens):
+            del self._open[fork]
+            return None
+        fork.tokens += source.tokens[shared_tokens:]
+        for state in self._states:
+            state.fork(source, fork)
+        return fork
+
+    def _take_pages(self, wanted: int) -> list[int] | None:
+        """Free ones first, and then those that the prefix cache used longest ago."""
+        in_use = self._in_use()
+        if wanted > self.total_pages - len(in_use):
+            return None
+        unlisted = filterfalse(in_use.__contains__, filterfalse(self._tree.by_page.__contains__, count()))
+        pages = []
+        for _ in range(wanted):
+            page = next(unlisted)
+            if page >= self.total_pages:
+                evicted = self._tree.evict(in_use)
+                assert evicted is not None
+                page = evicted
+            pages.append(page)
+        return pages
+
+    def _resumable_prefix(self, tokens: list[int], owner: str) -> tuple[Cache, Node]:
+        """The longest cached prefix that every layer can go on from, and its last full page."""
+        while True:
+            prefix, node = self._match(tokens, owner)
+            length = min((state.resumable(prefix) for state in self._states), default=len(prefix.tokens))
+            if length == len(prefix.tokens):
+                return prefix, node
+            tokens = tokens[:length]
+
+    def _match(self, tokens: list[int], owner: str) -> tuple[Cache, Node]:
+        """The longest cached prefix, as a cache that is not open, and its last full page."""
+        size = self.page_slots
+        node = self._tree.root(owner)
+        pages = []
+        while True:
+            start = node.depth * size
+            slots, child = node.closest(tokens[start : start + size])
+            if slots < size:
+                break
+            node = child
+            pages.append(node.page)
+        last_page = child.page
+        for cache, last_shared in self._open.items():  # a running request's last page is not in the tree yet
+            if last_shared is node and len(cache.tokens) > start and self._is_shared(cache):
+                common = common_prefix(cache.tokens[start : start + size], tokens[start : start + size])
+                slots, last_page = max((slots, last_page), (common, cache.pages[node.depth]))
+        if slots:
+            pages.append(last_page)
+        return Cache(tokens[: start + slots], pages=pages, owner=owner, is_open=False), node
+
+    def _is_shared(self, cache: Cache) -> bool:
+        """Whether its tokens may enter the prefix cache."""
+        return self._shares_pages and not cache.is_scratch
+
+    def _share_full_pages(self, cache: Cache) -> None:
+        if not self._is_shared(cache):
+            return
+        size = self.page_slots
+        while (node := self._open.get(cache)) and (node.depth + 1) * size <= len(cache.tokens):
+            start = node.depth * size
+            child = self._tree.add(node, cache.tokens[start : start + size], cache.pages[node.depth])
+            cache.pages[node.depth] = child.page  # if another cache got there first, this one's copy is freed
+            self._open[cache] = child
+
+    def _trim_idle_pages(self) -> None:
+        if len(self._tree.by_page) > self._idle_pages:
+            in_use = self._in_use()
+            for _ in range(self.cached_pages - self._idle_pages):
+                self._tree.evict(in_use)
+
+    def _in_use(self) -> set[int]:
+        pages: set[int] = set()
+        for cache in self._open:
+            pages.update(cache.pages, cache.fixed_pages)
+        return pages
+
+    def _pages_for(self, slots: int) -> int:
+        return -(-slots // self.page_slots)

@@ -1,0 +1,38 @@
+"""The contract between the page pool and what a model's layers keep in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from forerun.backends.base import Cache
+
+
+class LayerState(ABC):
+    """The state of some layers, for every sequence. A model has one for each kind of layer that keeps any.
+
+    `PagedCaches` decides which sequence has which pages, and tells each state. State that grows with the text lives
+    in a cache's `pages`, and state that does not, such as a recurrent layer's, in its `fixed_pages`.
+    """
+
+    shares_pages = True
+    """Whether sequences that start alike can read one copy of a full page."""
+
+    def reserve(self, cache: Cache, pages: Sequence[int]) -> None:  # noqa: B027
+        """These pages are about to join the cache. They hold whatever their last sequence left."""
+
+    @abstractmethod
+    def commit(self, cache: Cache, path: Sequence[int]) -> None:
+        """These pending nodes are about to follow the cache's committed tokens, and the others to be dropped.
+
+        If it is interrupted, the state of the tokens that were committed before must still be whole.
+        """
+
+    @abstractmethod
+    def fork(self, source: Cache, fork: Cache) -> None:
+        """Gives a new cache the state of `source`'s committed tokens. It has its pages, and some are `source`'s."""
+
+    def resumable(self, prefix: Cache) -> int:
+        """How many of a cached prefix's tokens it can fork from. A recurrent layer can only where it has a snapshot."""
+        return len(prefix.tokens)
+
+    def free(self, cache: Cache) -> None:  # noqa: B027
+        """Drops whatever it holds for the cache outside the pages."""

@@ -1,0 +1,171 @@
+"""The contract of a trained drafter: its network, how its files are told apart, and how a new one is made."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.nn.decoder import HEAD, Dimensions
+from forerun.nn.layers import Embedding, Head, Module
+from forerun.nn.ops import Array, KvSlot, Ops, Weight
+from forerun.nn.settings import Settings
+from forerun.tree import Floats
+
+EMBEDDINGS = "embed_tokens"
+DEEPEST = 16  # guesses on one branch, for a network that has no limit of its own
+USUAL_DEPTH = 4  # of a new drafter whose depth is part of its shape
+UNWEIGHTED_EPSILON = 1e-6  # of a norm that has no weight, and so no setting
+
+
+class Description(NamedTuple):
+    """What `forerun methods` says."""
+
+    does: str
+    paper: str = ""
+    differs: str = ""
+
+
+class Design(NamedTuple):
+    """What `forerun train` was asked for."""
+
+    target: Dimensions
+    context: int  # the target's
+    vocabulary: int  # how many tokens the drafter can guess
+    depth: int | None = None
+    layers: int | None = None
+    objectives: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What the trainer must know of a network. The defaults suit a small one on the target's last state."""
+
+    options: tuple[str, ...] = ("depth",)  # which of --depth and --layers it takes
+    objectives: tuple[str, ...] = ()  # that it takes, beside the divergences and adaspec
+    steps: int | None = None  # how many guesses deep it is unrolled; None is its whole depth
+    learns_head: bool = False  # otherwise it goes through the target's
+    learns_embeddings: bool = False  # likewise
+    predicts_states: bool = False  # its state is also trained to match the target's next one
+    works_in_targets_space: bool = True  # its residual stream has the scale of the target's states
+    adds_to_stream: str = r"o_proj|down_proj"  # matches the matrices that start as zeros
+    starts_stream: str = r"^fc\."  # matches those whose output must have the stream's scale
+
+
+class Network(Module, ABC):
+    """Say that the target has run on a text up to, but not including, its last token: the root.
+
+    The root's row is a `step` from the target's last hidden states, and its logits give the first guess. Each guess's
+    row is a `step` from its parent's state, and gives the next. A network with attention also sees the KV that
+    `write_context` has left of the earlier positions.
+
+    Weights are stored and trained in the order of the attributes that hold them.
+    """
+
+    kind: ClassVar[str]  # its name in recipes and in `forerun train`
+    description: ClassVar[Description]
+    growth: ClassVar[Mapping[str, Any]] = {"part": "best-first", "nodes": 8, "depth": 5, "width": 3}  # of its recipe
+    training: ClassVar[Training] = Training()
+    speculators_type: ClassVar[str | None] = None  # in the format of vLLM's speculators package
+    spare_tensors: ClassVar[str] = ""  # matches those that a checkpoint may hold without their being used
+
+    taps: Sequence[int]  # the target's hidden states that it reads, rising
+    width: int  # of what its heads take
+    depth = DEEPEST
+    tables: Sequence[str] = ()  # of embeddings, which a checkpoint may have in place of the target's
+    shift = 1  # a position's hidden states go with the token this far on
+    block = 1  # rows of the root's step. With more than one, that step gives every guess.
+    exits_early = False  # each row starts from the target's hidden states of its own token, not from its parent's row
+    ignores_guesses = False  # its guesses at one depth do not depend on those before
+    differs_by_depth = False  # each depth has weights of its own
+
+    def __init__(self, settings: Settings, tensors: Collection[str], target: Dimensions, window: int) -> None:
+        """Raises ForerunError if the config is wrong, or does not fit the target.
+
+        `tensors` are the checkpoint's usual names, and none for a new drafter. Attention sees `window` tokens at most.
+        """
+        self.settings = settings
+        self.target = target
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, config: Mapping[str, Any], tensors: Collection[str]) -> bool:
+        """Whether a checkpoint is of this kind. It is first asked with no tensors."""
+
+    @classmethod
+    @abstractmethod
+    def new_config(cls, design: Design) -> dict[str, Any]:
+        """The config.json of a new drafter, in the published form where there is one."""
+
+    @abstractmethod
+    def step(self, ops: Ops, state: Array, depth: int) -> Array:
+        """Each row's state, from its parent's and its own token. The root is at depth 0."""
+
+    def fuse(self, ops: Ops, states: Array) -> Array:
+        """The state that a root starts from, given the tapped hidden states side by side."""
+        return states
+
+    def write_context(self, ops: Ops, fused: Array) -> None:
+        """Writes the KV of positions that give no guess."""
+
+    def read_out(self, ops: Ops, state: Array, depth: int) -> Array:
+        """What the head takes."""
+        return state
+
+    def head_name(self, depth: int) -> str:
+        """If a checkpoint has no tensor of this name, the target's head stands in."""
+        return HEAD
+
+    def block_of(self, root: int) -> list[int]:
+        """The tokens of the root's step. The last `depth` rows of a block give its guesses."""
+        return [root]
+
+    def embed(self, ops: Ops, table: str = EMBEDDINGS) -> Array:
+        """Each row's token, from the target's embeddings unless the checkpoint has this table."""
+        return Embedding(table, self.target.vocabulary, self.width)(ops)
+
+    def logits(self, ops: Ops, state: Array, depth: int) -> Array:
+        """Over the tokens that this checkpoint can guess."""
+        head = Head(self.head_name(depth), self.target.vocabulary, self.width)
+        return head(ops, self.read_out(ops, state, depth))
+
+    @classmethod
+    def usual_name(cls, stored: str) -> str:
+        """The name that the network gives a checkpoint's tensor."""
+        return re.sub(r"^(model|speculator)\.", "", stored)
+
+    def stand_ins(self) -> Mapping[str, str]:
+        """For a tensor that a checkpoint may lack, another of its tensors that then serves."""
+        return {}
+
+    def initial_weights(self, random: Mapping[str, Floats]) -> Mapping[str, Floats]:
+        """Those that should not start as the trainer's `random` ones do."""
+        return {}
+
+    def stored_name(self, name: str) -> str:
+        """The name under which a tensor is saved."""
+        return name
+
+    def vocabulary_tensors(self, tokens: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        """How its published format lists the tokens that it can guess. With none, they go into forerun.json."""
+        if "draft_vocab_size" not in self.settings:
+            return {}
+        return {"d2t": tokens - np.arange(len(tokens)), "t2d": np.isin(np.arange(self.target.vocabulary), tokens)}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its weights, without heads and embeddings."""
+        return {weight.name: weight.shape for weight in self.find(Weight)}
+
+    @cached_property
+    def slots(self) -> tuple[KvSlot, ...]:
+        """None, for a network without attention."""
+        return tuple(self.find(KvSlot))
+
+    @property
+    def heads(self) -> list[str]:
+        return list(dict.fromkeys(map(self.head_name, range(self.depth))))

@@ -1,0 +1,165 @@
+"""Layers. Each names its weights and its state, and is a function over the ops."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from forerun.nn.ops import Activation, Array, KvSlot, Ops, Scoring, Weight
+from forerun.nn.rope import Rope
+
+Found = TypeVar("Found")
+
+
+class Module:
+    """As in PyTorch, it owns the weights and modules among its attributes, also those in lists."""
+
+    def find(self, kind: type[Found]) -> list[Found]:
+        """Everything of this type that it owns, once each, in the order of its attributes."""
+        return list(dict.fromkeys(part for part in _parts(self) if isinstance(part, kind)))
+
+    @property
+    def matrix_size(self) -> int:
+        """How many weights its matrices hold. A pass reads each once, and multiplies it once for each row."""
+        return sum(math.prod(weight.shape) for weight in self.find(Weight) if len(weight.shape) == 2)
+
+
+def _parts(value: object) -> Iterator[object]:
+    yield value
+    if isinstance(value, Module):
+        for attribute in vars(value).values():
+            yield from _parts(attribute)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _parts(item)
+
+
+class Sublayer(Module):
+    """Any module that maps rows to rows."""
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        raise NotImplementedError
+
+
+class Embedding(Module):
+    def __init__(self, name: str, vocab_size: int, width: int, scale: float = 1) -> None:
+        self.name = name
+        self.weight = Weight(f"{name}.weight", (vocab_size, width), is_vocabulary=True)
+        self.scale = scale
+
+    def __call__(self, ops: Ops) -> Array:
+        return scaled(ops.embed(self.weight), self.scale)
+
+
+class Head(Sublayer):
+    """The LM head. A tied one has the name of the embeddings."""
+
+    def __init__(self, name: str, vocab_size: int, width: int, scale: float = 1, cap: float = 0) -> None:
+        self.name = name
+        self.weight = Weight(f"{name}.weight", (vocab_size, width), is_vocabulary=True)
+        self.scale = scale
+        self.cap = cap
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        return ops.logits(x, self.weight, self.scale, self.cap)
+
+
+class Linear(Sublayer):
+    def __init__(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.weight = Weight(f"{name}.weight", (outputs, inputs))
+        self.bias = Weight(f"{name}.bias", (outputs,)) if bias else None
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class RMSNorm(Sublayer):
+    """One that is narrower than its input norms each run of its own width, such as each head."""
+
+    def __init__(self, name: str, width: int, epsilon: float, offset: float = 0, bias: bool = False) -> None:
+        self.weight = Weight(f"{name}.weight", (width,), offset)
+        self.bias = Weight(f"{name}.bias", (width,)) if bias else None
+        self.epsilon = epsilon
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        normed = ops.rms_norm(x, self.weight, self.epsilon)
+        return ops.add_bias(normed, self.bias) if self.bias else normed
+
+
+class Columns(Sublayer):
+    """Part of a projection's output, where a checkpoint stacks several in one tensor. It is still computed once."""
+
+    def __init__(self, stacked: Linear, first: int, count: int) -> None:
+        self.stacked = stacked
+        self.columns = slice(first, first + count)
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        return self.stacked(ops, x)[:, self.columns]
+
+
+@dataclass(eq=False, kw_only=True)
+class Attention(Sublayer):
+    """Grouped-query attention."""
+
+    q_proj: Sublayer
+    k_proj: Sublayer
+    v_proj: Sublayer
+    o_proj: Sublayer
+    q_norm: Sublayer | None = None
+    k_norm: Sublayer | None = None
+    heads: int
+    slot: KvSlot
+    rope: Rope | None
+    scoring: Scoring
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        queries = self._with_position(ops, self.q_proj(ops, x), self.q_norm)
+        self.write_kv(ops, x)
+        return self.o_proj(ops, ops.attend(queries, self.slot, self.scoring))
+
+    def write_kv(self, ops: Ops, x: Array) -> None:
+        """All that a row needs to do if only later rows will read it."""
+        keys = self._with_position(ops, self.k_proj(ops, x), self.k_norm)
+        ops.write_kv(self.slot, keys, self.v_proj(ops, x))
+
+    @property
+    def pair_cost(self) -> int:
+        """Multiply-adds for one row to attend to one token."""
+        return 2 * self.heads * self.slot.head_dim
+
+    def _with_position(self, ops: Ops, heads: Array, norm: Sublayer | None) -> Array:
+        if norm:
+            heads = norm(ops, heads)
+        return ops.rope(heads, self.rope, self.slot.head_dim) if self.rope else heads
+
+
+@dataclass(eq=False, kw_only=True)
+class GatedMLP(Sublayer):
+    gate_proj: Sublayer
+    up_proj: Sublayer
+    down_proj: Sublayer
+    activation: Activation
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        gates = self.gate_proj(ops, x)
+        return self.down_proj(ops, ops.glu(gates, self.up_proj(ops, x), self.activation))
+
+
+@dataclass(eq=False)
+class Residual(Sublayer):
+    """x + scale * post_norm(body(norm(x))), where either norm may be absent."""
+
+    norm: Sublayer | None
+    body: Sublayer
+    post_norm: Sublayer | None = None
+    scale: float = 1
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        update = self.body(ops, self.norm(ops, x) if self.norm else x)
+        if self.post_norm:
+            update = self.post_norm(ops, update)
+        return x + scaled(update, self.scale)
+
+
+def scaled(x: Array, factor: float) -> Array:
+    return x if factor == 1 else x * factor
