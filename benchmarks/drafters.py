@@ -22,7 +22,7 @@ from forerun.sampling.options import Sampling
 def open_drafter(models: ModelStore, draft: str) -> tuple[Decoder, str]:
     """And what its record says of its training."""
     record = json.loads(path.read_text()) if (path := Path(draft, FILE)).exists() else {}
-    trained = (models := models.with_draft(draft)).given.trained
+    trained = (models := models.with_draft(draft)).named_draft.trained
     (decoder,) = make_decoders(models, [NAMED[trained.network.kind if trained else "draft-model"]])
     decoder.name, figures = draft, record.get("training", {})
     return decoder, "".join(f", {figures[name]:,} {name}" for name in ("parameters", "tokens", "steps") if figures)

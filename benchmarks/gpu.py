@@ -17,7 +17,7 @@ import transformers
 
 from forerun.backends.torch import attention, loader
 from forerun.backends.torch.fixed import FixedBackend
-from forerun.backends.torch.graphs import Given, Results
+from forerun.backends.torch.graphs import Inputs, Outputs
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.store import ModelStore
 from forerun.models.model import Live
@@ -71,8 +71,8 @@ def report_passes(backend: FixedBackend, network: Any, context: int) -> None:
         nodes, chain = torch.arange(rows, device=device), torch.ones(rows, rows, device=device).tril().bool()
         starts = torch.tensor([context], device=device)
 
-        def one_pass(given: Given, nodes: Any = nodes, chain: Any = chain, starts: Any = starts) -> Results:
-            return (backend.logits(backend.trees(given["table"], starts, chain), nodes, nodes[None]),)
+        def one_pass(inputs: Inputs, nodes: Any = nodes, chain: Any = chain, starts: Any = starts) -> Outputs:
+            return (backend.logits(backend.trees(inputs["table"], starts, chain), nodes, nodes[None]),)
 
         run = partial(backend.graphs.run, ("timing", rows), one_pass, {"table": backend.page_table([cache])})
         costs[rows] = median(seconds_of(run, device) for _ in range(15))

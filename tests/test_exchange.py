@@ -157,7 +157,7 @@ def test_medusa(deep, form):
         return heads[depth, kept] @ state
 
     assert_logits_match(seen, expected)
-    assert open_models(deep, draft=folder).given.trained.vocabulary.tolist() == list(range(VOCABULARY))[kept]
+    assert open_models(deep, draft=folder).named_draft.trained.vocabulary.tolist() == list(range(VOCABULARY))[kept]
 
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 400}
@@ -231,7 +231,7 @@ def trained_further(target, folder):
     """Saves the drafter as a run that starts from it does."""
     models = open_models(target, draft=folder)
     models.load_target()
-    student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
+    student = continued_student(models.named_draft.trained, models.model, models.loader, torch.empty(0))
     (out := Path("further")).mkdir()
     student.save(out, Record("", Target.of(models.model)))
     return out
@@ -315,7 +315,7 @@ def test_speculators_loads_our_eagle3_and_gives_the_same_logits(deep, trained, s
     model.embed_tokens.weight.copy_(reference(deep).model.embed_tokens.weight)  # as vLLM lends the target's
     text, seen = logits_in_the_engine(deep, folder, 3)
     assert_logits_match(seen, logits_by_speculators(model, deep, text))
-    ours = open_models(deep, draft=folder).given.trained.vocabulary.tolist()
+    ours = open_models(deep, draft=folder).named_draft.trained.vocabulary.tolist()
     assert (torch.arange(100) + model.d2t).tolist() == model.t2d.nonzero()[:, 0].tolist() == ours
 
 
@@ -348,7 +348,7 @@ def test_we_load_the_eagle3_of_speculators(deep, speculators, settings):
     model.save_pretrained("theirs")
     text, seen = logits_in_the_engine(deep, "theirs", 3)
     assert_logits_match(seen, logits_by_speculators(model, deep, text))
-    assert open_models(deep, draft="theirs").given.trained.vocabulary.tolist() == kept.tolist()
+    assert open_models(deep, draft="theirs").named_draft.trained.vocabulary.tolist() == kept.tolist()
 
 
 def test_our_eagle3_has_the_form_that_vllm_and_sglang_read(trained):
@@ -374,7 +374,7 @@ def test_each_form_of_eagle3_names_its_layers_in_its_own_way(deep, trained):
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, [1, 3, 6]),
         ({"eagle_aux_hidden_state_layer_ids": [0, 2, 7]}, [0, 2, 8]),
     ):
-        network = open_models(deep, draft=write(config | changes, tensors_of(ours))).given.trained.network
+        network = open_models(deep, draft=write(config | changes, tensors_of(ours))).named_draft.trained.network
         assert network.taps == taps and not network.norms_state and network.norms_head_input
 
 
@@ -443,7 +443,7 @@ def test_t2d_alone_gives_the_vocabulary(deep, trained):
     tensors = tensors_of(ours)
     expected = tensors.pop("d2t") + torch.arange(100)
     folder = write(json.loads((ours / "config.json").read_text()), tensors)
-    assert open_models(deep, draft=folder).given.trained.vocabulary.tolist() == expected.tolist()
+    assert open_models(deep, draft=folder).named_draft.trained.vocabulary.tolist() == expected.tolist()
 
 
 def test_a_mask_embedding_in_a_file_is_refused(deep):

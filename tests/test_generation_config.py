@@ -21,7 +21,7 @@ from tiny_gguf import write_gguf
 from forerun import Engine, ForerunError, Sampling
 from forerun.models.generation_rules import UNSUPPORTED, parse_rules
 from forerun.models.gguf.sampling import as_generation_config
-from forerun.models.inputs import Reading
+from forerun.models.inputs import ModelInput
 from forerun.models.model import Model
 from forerun.sampling import defaults
 from forerun.sampling.defaults import for_server, from_generation_config, with_options
@@ -233,7 +233,7 @@ def test_any_generation_config_gives_a_token_or_our_error(config):
         assert isinstance(from_generation_config(config, {}), Sampling)
     with suppress(ForerunError):
         tokens = [1]
-        rules = logit_rules_for(parse_rules(config, 8, frozenset([7])), Reading(tokens), 9, has_grammar=False)
+        rules = logit_rules_for(parse_rules(config, 8, frozenset([7])), ModelInput(tokens), 9, has_grammar=False)
         sampler = Sampler(Sampling(repetition_penalty=2), tokens, 8, [7], rules=rules)
         for branch in [(), (1,), (1, 2, 1)]:
             assert math.isclose(sampler.law(np.zeros(8, np.float32), branch).sum(), 1)

@@ -18,9 +18,9 @@ from forerun import Engine, ForerunError, Sampling
 from forerun.drafting.base import DraftQuery
 from forerun.drafting.sources.draft_model import DraftModel
 from forerun.drafting.sources.input_copy import InputCopy
-from forerun.models.inputs import Attachment, Reading
+from forerun.models.input_processor import InputProcessor
+from forerun.models.inputs import Attachment, ModelInput
 from forerun.models.model import Model
-from forerun.models.reader import Reader
 
 GREEDY = Sampling(temperature=0, max_tokens=21, min_tokens=21, repetition_penalty=1.3)
 LENGTHS = {"max_new_tokens": 21, "min_new_tokens": 21, "repetition_penalty": 1.3}
@@ -173,7 +173,7 @@ def test_an_adapters_template_holds_for_images_too(llava):
     Path("adapter/chat_template.jinja").write_text(processor.chat_template + "own")
     Image.new("RGB", (30, 30)).save("black.png")
     prompt = [{"role": "user", "content": [{"type": "image", "path": "black.png"}]}]
-    assert Reader(Model("adapter")).read(prompt, 512).tokens == [IMAGE] * 196 + list(b":own")
+    assert InputProcessor(Model("adapter")).read(prompt, 512).tokens == [IMAGE] * 196 + list(b":own")
 
 
 def test_requests_keep_their_own_positions_in_qwens_vision_model(target, tmp_path):
@@ -194,6 +194,6 @@ def test_requests_keep_their_own_positions_in_qwens_vision_model(target, tmp_pat
         inputs = {"pixel_values": torch.randn(side * side, 1176), "image_grid_thw": torch.tensor([[1, side, side]])}
         inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == IMAGE).int()
         expected.append(model.generate(torch.tensor([tokens]), **inputs, **LENGTHS)[0, -21:].tolist())
-        prompts.append(Reading(tokens, Attachment(inputs, span=len(tokens))))
+        prompts.append(ModelInput(tokens, Attachment(inputs, span=len(tokens))))
     outputs = Engine("qwen", "draft-model", target).generate_batch(prompts, GREEDY)
     assert [output.token_ids for output in outputs] == expected

@@ -190,7 +190,7 @@ INTERRUPTED = {
     "draft-model": "draft_model.py",
     "auto": "planner.py",
     "layerskip": "views.py",
-    "ensemble": "follower.py",
+    "ensemble": "member_cache.py",
 }
 
 
@@ -224,7 +224,7 @@ def test_an_interrupt_anywhere_leaves_the_engine_sound(target, draft, recipe):
     assert all_pages_free(engine)
 
 
-@pytest.mark.parametrize(("recipe", "place"), [("layerskip", "views"), ("ensemble", "follower.py")])
+@pytest.mark.parametrize(("recipe", "place"), [("layerskip", "views"), ("ensemble", "member_cache.py")])
 def test_a_request_outlives_an_interrupt_of_its_step(target, draft, recipe, place):
     engine, rng = Engine(target, recipe, draft), random.Random(0)
     expected, decoder, countdown = result(engine.generate(PROMPT, SEEDED)), decoder_of(engine), 0

@@ -73,7 +73,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
     models = open_models(deep, draft=folder)
     models.load_target()
     student, states = (
-        continued_student(models.given.trained, models.model, models.loader, torch.empty(0)),
+        continued_student(models.named_draft.trained, models.model, models.loader, torch.empty(0)),
         states_by_transformers(deep, text),
     )
     with torch.no_grad():
@@ -86,7 +86,7 @@ def test_drafting_gives_the_logits_of_training_at_every_depth(deep, trained, kin
 def test_hass_passes_no_gradient_back_through_a_guessed_state(deep, trained, detach):
     models, text = open_models(deep, draft=trained("eagle")), PROMPT + PROMPT[:9]
     models.load_target()
-    student = continued_student(models.given.trained, models.model, models.loader, torch.empty(0))
+    student = continued_student(models.named_draft.trained, models.model, models.loader, torch.empty(0))
     first, second = student.unroll(batch_of(text, states_by_transformers(deep, text)[-1]), 2, detach)
     (gradient,) = torch.autograd.grad(second.logits.sum(), first.state, materialize_grads=True)
     assert bool(gradient.any()) != detach

@@ -24,7 +24,7 @@ from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends.base import PassSpec, Rows, View
 from forerun.backends.native.views import Views
 from forerun.drafting.base import DraftQuery
-from forerun.drafting.views.programme import best_layers_to_skip
+from forerun.drafting.views.clasp import best_layers_to_skip
 from forerun.drafting.views.search import SkipSearch
 from forerun.nn.layers import Module
 from forerun.recipes.catalogue import GROUPS

@@ -23,7 +23,7 @@ from forerun.engine.extras import Extras
 from forerun.engine.request import Request
 from forerun.errors import EngineError, ForerunError, TooLongError
 from forerun.models.control_tokens import TOOL_MARKERS
-from forerun.models.reader import check_prompt
+from forerun.models.input_processor import check_prompt
 from forerun.models.reasoning import Thinking, find_thinking
 from forerun.sampling.constraint import Grammar
 from forerun.sampling.defaults import with_options

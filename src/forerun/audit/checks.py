@@ -11,7 +11,7 @@ from forerun.drafting.base import Drafter, DraftRequest
 from forerun.engine.decoder import Decoder
 from forerun.engine.results import Output
 from forerun.errors import ForerunError
-from forerun.models.reader import Prompt
+from forerun.models.input_processor import Prompt
 from forerun.sampling.options import Sampling
 from forerun.tree import DraftTree, Drawn
 

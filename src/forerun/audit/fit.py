@@ -14,7 +14,7 @@ import numpy as np
 
 from forerun.audit.reread import draft_with_the_same_tokens, nudged, reread, rounding_of
 from forerun.engine.decoder import Decoder
-from forerun.models.reader import Prompt
+from forerun.models.input_processor import Prompt
 from forerun.sampling.options import Sampling
 from forerun.sampling.sampler import Sampler
 from forerun.tree import Floats, Probs

@@ -7,7 +7,7 @@ from forerun.engine.decoder import Decoder
 from forerun.engine.request import Request
 from forerun.engine.store import ModelStore
 from forerun.errors import EngineError
-from forerun.models.reader import Prompt
+from forerun.models.input_processor import Prompt
 from forerun.sampling.options import Sampling
 from forerun.tree import Floats
 

@@ -41,7 +41,7 @@ def record(
         pairs = zip(requests[first : first + _BATCH], questions[first:], strict=False)
         recordings += [recorder.take(request, question.id, question.task) for request, question in pairs]
         progress(f"Recorded {len(recordings)}/{len(requests)}")
-    model, draft = models.model, None if models.given.name is None else _findable(str(models.given.name))
+    model, draft = models.model, None if models.named_draft.name is None else _findable(str(models.named_draft.name))
     return Trace(
         _findable(model.name), model.tokenizer.digest, models.packed, draft, models.context, sampling, costs, recordings
     )

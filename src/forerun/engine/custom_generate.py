@@ -16,7 +16,7 @@ from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.extras import Extras
 from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
-from forerun.models.inputs import Attachment, Reading
+from forerun.models.inputs import Attachment, ModelInput
 from forerun.models.model import Live
 from forerun.recipes.catalogue import NAMED
 from forerun.sampling.options import Sampling
@@ -118,7 +118,7 @@ def transformers_generate(
             decoder = kept.decoder_for(model, draft)
             if config.max_length <= decoder.context:
                 verifier = _AsTransformers(input_ids, logits_processor, stopping_criteria, config, streamer)
-                _decode(decoder, verifier, _reading(decoder, input_ids, inputs_tensor, model_kwargs), config)
+                _decode(decoder, verifier, _model_input(decoder, input_ids, inputs_tensor, model_kwargs), config)
                 if streamer is not None:
                     streamer.end()
                 return _output(model, verifier) if config.return_dict_in_generate else verifier.sequences
@@ -152,25 +152,27 @@ def _why_not(model: Any, input_ids: torch.Tensor, source: Any, config: Any, argu
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _reading(decoder: Decoder, ids: torch.Tensor, source: Any, arguments: Mapping[str, Any]) -> Reading:
+def _model_input(decoder: Decoder, ids: torch.Tensor, source: Any, arguments: Mapping[str, Any]) -> ModelInput:
     tokens, model = ids[0].tolist(), decoder.models.model
     if model.traits.has_encoder:
         hears = source.is_floating_point()
         inputs = {"input_features" if hears else "input_ids": source}
         text = () if hears else source[0].tolist()
-        return Reading(tokens, Attachment(inputs, text, encoded={model: arguments["encoder_outputs"]}))
+        return ModelInput(tokens, Attachment(inputs, text, encoded={model: arguments["encoder_outputs"]}))
     images = {name: value for name, value in arguments.items() if name not in _PLAIN_ARGUMENTS and value is not None}
-    return Reading(tokens, Attachment(images, span=len(tokens)) if images else None)
+    return ModelInput(tokens, Attachment(images, span=len(tokens)) if images else None)
 
 
-def _decode(decoder: Decoder, verifier: _AsTransformers, reading: Reading, config: Any) -> None:
+def _decode(decoder: Decoder, verifier: _AsTransformers, model_input: ModelInput, config: Any) -> None:
     """The sampling options only guide the drafters: the verifier chooses the tokens and the end."""
     penalty = min(100, max(0.01, config.repetition_penalty or 1))
-    sampling = Sampling(temperature=0, max_tokens=config.max_length - len(reading.tokens), repetition_penalty=penalty)
+    sampling = Sampling(
+        temperature=0, max_tokens=config.max_length - len(model_input.tokens), repetition_penalty=penalty
+    )
     usual, decoder.loop.verifier = decoder.loop.verifier, verifier
     try:
-        with closing(decoder.stream(decoder.request(reading, sampling, Extras(ignore_end=True)))) as chunks:
-            for count, _ in enumerate(chunks, len(reading.tokens) + 1):
+        with closing(decoder.stream(decoder.request(model_input, sampling, Extras(ignore_end=True)))) as chunks:
+            for count, _ in enumerate(chunks, len(model_input.tokens) + 1):
                 if verifier.done and count == verifier.sequences.shape[1]:
                     break
     finally:

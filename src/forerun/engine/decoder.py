@@ -15,8 +15,8 @@ from forerun.engine.step_lock import StepLock
 from forerun.engine.store import ModelStore
 from forerun.engine.stream import Stream
 from forerun.errors import ForerunError
-from forerun.models.inputs import Reading
-from forerun.models.reader import Prompt, Reader
+from forerun.models.input_processor import InputProcessor, Prompt
+from forerun.models.inputs import ModelInput
 from forerun.recipes.build import build
 from forerun.recipes.recipe import Recipe
 from forerun.sampling.options import Sampling
@@ -52,7 +52,7 @@ class Decoder:
             from forerun.engine.cuda_graph.steps import cuda_graph_step
 
             self.loop.device_step = cuda_graph_step(target, drafter, verifier, models.clock)
-        self._reader = Reader(models.model)
+        self._input_processor = InputProcessor(models.model)
         self._stepping = StepLock(partial(_cancel_blocking_calls, self.loop))
         self._closed = False
 
@@ -65,14 +65,14 @@ class Decoder:
         while not self._stepping.try_run(action):
             self._stepping.wait(lambda: False)
 
-    def request(self, prompt: Prompt | Reading, sampling: Sampling | None, extras: Extras | None = None) -> Request:
+    def request(self, prompt: Prompt | ModelInput, sampling: Sampling | None, extras: Extras | None = None) -> Request:
         if not isinstance(sampling, Sampling | None):
             raise ForerunError(f"sampling must be a forerun.Sampling, not {sampling!r:.60}")
         guarantee = self.loop.verifier.guarantee
-        reading = self._reader.read(prompt, self.context)
+        model_input = self._input_processor.read(prompt, self.context)
         is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
         return Request(
-            self.models.model, self.context, reading, is_chat, sampling or Sampling(), guarantee, extras or Extras()
+            self.models.model, self.context, model_input, is_chat, sampling or Sampling(), guarantee, extras or Extras()
         )
 
     def complete(self, requests: Sequence[Request]) -> list[Output]:
@@ -153,9 +153,9 @@ def make_decoders(models: ModelStore, recipes: Sequence[Recipe]) -> list[Decoder
     built = [build(recipe, models) for recipe in recipes]
     if len(built) == 1 and built[0].verifier.guarantee == "lossy":  # a comparison flags each of its rows
         log.warning("The recipe %s is lossy: its answers are not the model's own", recipes[0].name)
-    if models.given.name is not None and not models.given.used:
+    if models.named_draft.name is not None and not models.named_draft.used:
         names = " or ".join(recipe.name for recipe in recipes)
-        log.warning("%s is not used: the recipe %s takes no such draft", models.given.name, names)
+        log.warning("%s is not used: the recipe %s takes no such draft", models.named_draft.name, names)
     if models.load_target().shapes == "roots" and any(not isinstance(parts.drafter, NoDraft) for parts in built):
         log.warning("%s has a state that cannot be taken back, so it runs without speculation", models.model.name)
         built = [parts._replace(drafter=NoDraft()) for parts in built]

@@ -10,8 +10,8 @@ from forerun.engine.results import Chunk, Output
 from forerun.engine.store import ModelStore
 from forerun.errors import ForerunError
 from forerun.models import DEFAULT_MODEL
+from forerun.models.input_processor import Prompt
 from forerun.models.model import ModelName
-from forerun.models.reader import Prompt
 from forerun.recipes.catalogue import Speculate, find_recipe
 from forerun.sampling.options import Sampling
 

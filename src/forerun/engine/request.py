@@ -12,9 +12,9 @@ from forerun.engine.stops import choose_stops
 from forerun.engine.text_stream import TextStream
 from forerun.errors import EngineError, ForerunError
 from forerun.models.generation_rules import generation_rules
-from forerun.models.inputs import Reading
+from forerun.models.input_processor import check_ids
+from forerun.models.inputs import ModelInput
 from forerun.models.model import Model
-from forerun.models.reader import check_ids
 from forerun.models.reasoning import find_thinking
 from forerun.sampling import logprobs
 from forerun.sampling.constraint import Grammar
@@ -31,13 +31,13 @@ class Request:
         self,
         model: Model,
         context: int,
-        reading: Reading,
+        model_input: ModelInput,
         is_chat: bool,
         sampling: Sampling,
         guarantee: str,
         extras: Extras,
     ) -> None:
-        self.tokens, self.attachment = reading.tokens, reading.attachment
+        self.tokens, self.attachment = model_input.tokens, model_input.attachment
         if extras.score_prompt and self.attachment:
             raise ForerunError(f"{model.name} gives no log-probabilities for such a prompt: leave out echo")
         self.prompt_length = len(self.tokens)
@@ -52,7 +52,7 @@ class Request:
         grammar = extras.grammar
         if grammar is None and (rules := answer_rules(sampling)):
             grammar = Grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat), extras.owner)
-        logit_rules = logit_rules_for(model_rules, reading, self.longest, has_grammar=grammar is not None)
+        logit_rules = logit_rules_for(model_rules, model_input, self.longest, has_grammar=grammar is not None)
         if logit_rules and logit_rules.opening:
             if grammar:
                 raise ForerunError(f"{model.name} opens its answer with tokens of its own: leave out the grammar")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.engine.decoder import Decoder
-from forerun.engine.given import Given
+from forerun.engine.named_draft import NamedDraft
 from forerun.engine.store import ModelStore
 from forerun.models.identity import files_identity, model_identity
 from forerun.models.model import Model
@@ -52,21 +52,21 @@ def decoder_settings(decoder: Decoder, recipe: Recipe) -> Settings:
         return settings
     members = [model_identity(Model(name)) for name in _other_members(recipe.target)]
     parts = digest([recipe.drafter, recipe.verifier, recipe.target, members])
-    draft = draft_digest(models.given) if models.given.used else None
-    if models.given.name is None and models.drafts:  # the model's small sibling
+    draft = draft_digest(models.named_draft) if models.named_draft.used else None
+    if models.named_draft.name is None and models.drafts:  # the model's small sibling
         draft = digest(model_identity(models.draft_model))
     return settings | {"speculate": f"{recipe.name} {parts}", "draft": draft}
 
 
-def draft_digest(given: Given) -> str | None:
-    if given.name is None:
+def draft_digest(draft: NamedDraft) -> str | None:
+    if draft.name is None:
         return None
-    if given.index:
-        return digest(files_identity([given.index]))
-    head = _folder_identity(given.name) if given.head else None
-    if given.names_a_model:
-        return digest([head, model_identity(given.model)])
-    return digest([head, _folder_identity(given.drafter_name) if given.trained else None])
+    if draft.index:
+        return digest(files_identity([draft.index]))
+    head = _folder_identity(draft.name) if draft.head else None
+    if draft.names_a_model:
+        return digest([head, model_identity(draft.model)])
+    return digest([head, _folder_identity(draft.drafter_name) if draft.trained else None])
 
 
 def differences(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:

@@ -16,8 +16,8 @@ from forerun.backends.native.loader import NativeLoader
 from forerun.backends.native.views import Views
 from forerun.backends.native.weights import FORMATS
 from forerun.backends.trained import TrainedBackend
-from forerun.engine.given import Given
 from forerun.engine.memory import MemoryPlan, StateCost
+from forerun.engine.named_draft import NamedDraft
 from forerun.errors import EngineError, ForerunError, UnavailableError, check_choice, check_integer
 from forerun.files import cache_folder
 from forerun.machine import default_threads, format_size, parse_size, processor_name
@@ -75,7 +75,7 @@ class ModelStore:
         self.model = Model(model)
         self.asked_context = None if context is None else check_integer("context", context, 2, self.model.context)
         self.memory = MemoryPlan(budget, self.asked_context, self.model.context, self.model.vocab_size)
-        self.given = Given(draft, self.model)
+        self.named_draft = NamedDraft(draft, self.model)
         self.drafts: dict[str, Backend] = {}  # the given draft model, by its weight format
         self.loaded_drafts: list[LoadedDraft] = []  # everything that runs beside the target
         self._trained: dict[str, tuple[TrainedBackend, CostHint]] = {}
@@ -90,7 +90,7 @@ class ModelStore:
     def with_draft(self, draft: ModelName | None, lasting: bool = True) -> Self:
         """The same target, and another draft. Unless `lasting`, that is freed with the result, and is not budgeted."""
         other = copy.copy(self)
-        other.given = Given(draft, self.model, lasting)
+        other.named_draft = NamedDraft(draft, self.model, lasting)
         other.drafts = {}
         other._trained = {}
         if not lasting:
@@ -157,24 +157,24 @@ class ModelStore:
         return cache_folder() / "costs" / f"{name}.json"
 
     def take_index(self) -> Path:
-        if self.given.index is None:
+        if self.named_draft.index is None:
             raise UnavailableError("there is no index: make one with forerun index, and give it as the draft")
-        self.given.used = True
-        return self.given.index
+        self.named_draft.used = True
+        return self.named_draft.index
 
     def take_head(self) -> DecisionHead:
-        if self.given.head is None:
+        if self.named_draft.head is None:
             raise UnavailableError("there is no decision head: make one with forerun train, and give it as the draft")
-        self.given.used = True
-        return self.given.head
+        self.named_draft.used = True
+        return self.named_draft.head
 
     @property
     def draft_model(self) -> Model:
-        return self.given.model
+        return self.named_draft.model
 
     def load_draft(self, weights: str) -> Backend:
         if check_choice("weight format", weights, FORMATS) not in self.drafts:
-            is_given = self.given.names_a_model
+            is_given = self.named_draft.names_a_model
             target_cost = self._target_cost()  # a fault of the target's is reported as such, and first
             try:
                 self.drafts[weights] = self._load_beside_target(self.draft_model, weights, target_cost)
@@ -182,11 +182,11 @@ class ModelStore:
                 if is_given:
                     raise
                 raise UnavailableError(str(error), True) from None
-            self.given.used |= is_given
+            self.named_draft.used |= is_given
         return self.drafts[weights]
 
     def load_trained(self, weights: str) -> tuple[TrainedBackend, CostHint]:
-        drafter = self.given.trained
+        drafter = self.named_draft.trained
         if drafter is None:
             raise UnavailableError("there is no trained drafter: make one with forerun train, and give it as the draft")
         if check_choice("weight format", weights, FORMATS) not in self._trained:
@@ -198,7 +198,7 @@ class ModelStore:
                 LoadedDraft(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.cost_hint), cost
             )
             self._trained[weights] = backend, plan.cost_hint
-            self.given.used = True
+            self.named_draft.used = True
         return self._trained[weights]
 
     def load_member(self, name: str, weights: str) -> Callable[[], Backend]:
@@ -211,7 +211,7 @@ class ModelStore:
         model = self.draft_model if name == "draft" else Model(name)
         if not model.shares_ids_with(self.model):
             raise ForerunError(f"{model.name} has other tokens than {self.model.name}, so they cannot be composed")
-        self.given.used |= name == "draft" and self.given.names_a_model
+        self.named_draft.used |= name == "draft" and self.named_draft.names_a_model
         key = name, check_choice("weight format", weights, FORMATS)
         if key not in self._members:
             self._members[key] = self._load_beside_target(model, weights, self._target_cost())

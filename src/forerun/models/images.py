@@ -10,7 +10,7 @@ from tokenizers import AddedToken, normalizers
 from forerun.errors import ForerunError, first_line
 from forerun.models.chat_template import Message, check_downloaded, check_role
 from forerun.models.control_tokens import ANSWER_MARKERS, UNESCAPES, ControlTokens, is_control
-from forerun.models.inputs import Attachment, Reading
+from forerun.models.inputs import Attachment, ModelInput
 from forerun.models.tokenizer_config import named_templates
 
 
@@ -21,7 +21,7 @@ def has_images(prompt: object) -> bool:
     return any(isinstance(part, Mapping) and part.get("type") == "image" for part in parts)
 
 
-def read_messages(messages: Sequence[Message], processor: Any) -> Reading:
+def read_messages(messages: Sequence[Message], processor: Any) -> ModelInput:
     opened = [_opened(message, number) for number, message in enumerate(messages, 1)]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     templates = "".join(named_templates(processor.chat_template).values())
@@ -37,7 +37,7 @@ def read_messages(messages: Sequence[Message], processor: Any) -> Reading:
         raise ForerunError(f"the model's processor refused the messages: {first_line(error)}") from None
     tokens = inputs.pop("input_ids")[0].tolist()
     inputs.pop("attention_mask", None)
-    return Reading(tokens, Attachment(inputs, span=len(tokens)))
+    return ModelInput(tokens, Attachment(inputs, span=len(tokens)))
 
 
 def _escaped(message: Message, control: ControlTokens) -> Message:

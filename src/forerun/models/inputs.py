@@ -19,7 +19,7 @@ Opening = Sequence[Sequence[int]]
 """Tokens that an answer is forced to start with. At each position, it takes the likeliest of those listed."""
 
 
-class Reading(NamedTuple):
+class ModelInput(NamedTuple):
     tokens: list[int]
     attachment: Attachment | None = None
     opening: Opening = ()

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from forerun.errors import ForerunError, first_line
-from forerun.models.inputs import Attachment, Opening, Reading
+from forerun.models.inputs import Attachment, ModelInput, Opening
 
 
-def read_sound(path: os.PathLike[str], extractor: Any, start: int, config: Mapping[str, Any]) -> Reading:
+def read_sound(path: os.PathLike[str], extractor: Any, start: int, config: Mapping[str, Any]) -> ModelInput:
     features = extractor(_samples(path, extractor), sampling_rate=extractor.sampling_rate, return_tensors="np")
     try:
         opening = _opening(config)
@@ -19,7 +19,7 @@ def read_sound(path: os.PathLike[str], extractor: Any, start: int, config: Mappi
             f"the model's generation config has a wrong language, task or forced_decoder_ids ({first_line(error)}): "
             "correct it in a copy of generation_config.json"
         ) from None
-    return Reading([start], Attachment({"input_features": features["input_features"]}), opening)
+    return ModelInput([start], Attachment({"input_features": features["input_features"]}), opening)
 
 
 def _opening(config: Mapping[str, Any]) -> Opening:

@@ -78,7 +78,7 @@ class Checkpoint:
     paths: Sequence[Path]
     tensors: Mapping[str, Tensor]
     is_gguf: bool = False
-    is_passing: bool = False  # so no quantised copy is kept on disk
+    is_temporary: bool = False  # so no quantised copy is kept on disk
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensors.get(name)

@@ -37,10 +37,10 @@ from forerun.drafting.sources.trigrams import Trigrams
 from forerun.drafting.trained.estimated import Estimated
 from forerun.drafting.trained.predicted import PredictedChain
 from forerun.drafting.trained.source import Trained
+from forerun.drafting.views.clasp import ClaspSkips
 from forerun.drafting.views.dynamic_exit import DynamicExit
 from forerun.drafting.views.fixed import FixedView
 from forerun.drafting.views.online import OnlineSearch
-from forerun.drafting.views.programme import Programmed
 from forerun.drafting.views.searched import Nearest, Searched
 from forerun.errors import ForerunError, check_choice, first_line
 from forerun.planning.planner import Planner
@@ -100,7 +100,7 @@ PARTS: dict[str, type[Part]] = {
     "searched-skips": Searched,
     "nearest-skips": Nearest,
     "online-skips": OnlineSearch,
-    "programmed-skips": Programmed,
+    "programmed-skips": ClaspSkips,
     "dynamic-exit": DynamicExit,
 }
 VERIFIERS: dict[str, type[Verifier]] = {

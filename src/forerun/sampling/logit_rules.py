@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models.generation_rules import GenerationRules, Tokens
-from forerun.models.inputs import Opening, Reading
+from forerun.models.inputs import ModelInput, Opening
 from forerun.tree import Branch, Floats
 
 
@@ -33,16 +33,16 @@ class TokenBias(NamedTuple):
 class LogitRules:
     """One request's view of the rules. Each result depends only on the text up to the node."""
 
-    def __init__(self, rules: GenerationRules, reading: Reading, longest: int, has_grammar: bool) -> None:
-        """The owner of `reading.tokens` appends the output to it, until it is `longest` tokens long."""
+    def __init__(self, rules: GenerationRules, model_input: ModelInput, longest: int, has_grammar: bool) -> None:
+        """The owner of `model_input.tokens` appends the output to it, until it is `longest` tokens long."""
         self._rules = rules
-        self._tokens = reading.tokens
-        self._prompt_length = len(reading.tokens)
-        self._encoder_tokens = reading.attachment.tokens if reading.attachment else ()
+        self._tokens = model_input.tokens
+        self._prompt_length = len(model_input.tokens)
+        self._encoder_tokens = model_input.attachment.tokens if model_input.attachment else ()
         self._last_position = longest - 1
         self.penalty_window = rules.penalty_last_n
         self.token_bias: Mapping[int, float] = rules.bias_after.get((), {})
-        self.opening: Opening = reading.opening
+        self.opening: Opening = model_input.opening
         if not self.opening and rules.forced_bos_token_id and self._prompt_length == 1:
             self.opening = [rules.forced_bos_token_id]
         # A grammar may need an n-gram again, as JSON does for its punctuation, and it decides where the text can end.
@@ -104,13 +104,15 @@ class LogitRules:
         return (*self._tokens[-length:], *branch)[-length:] if length else ()
 
 
-def logit_rules_for(rules: GenerationRules, reading: Reading, longest: int, has_grammar: bool) -> LogitRules | None:
+def logit_rules_for(
+    rules: GenerationRules, model_input: ModelInput, longest: int, has_grammar: bool
+) -> LogitRules | None:
     """None for most models, which keeps the sampler on its quick paths."""
     bans = rules.bias_after or rules.begin_suppress_tokens
     ngrams = rules.no_repeat_ngram_size or rules.encoder_no_repeat_ngram_size
-    forced = reading.opening or rules.forced_bos_token_id or rules.forced_eos_token_id
+    forced = model_input.opening or rules.forced_bos_token_id or rules.forced_eos_token_id
     if bans or ngrams or forced or rules.penalty_last_n:
-        return LogitRules(rules, reading, longest, has_grammar)
+        return LogitRules(rules, model_input, longest, has_grammar)
     return None
 
 

@@ -66,7 +66,7 @@ class DecisionRun:
 
     def _drafter_from(self, folder: Path) -> str | None:
         """A local one is named by its path from the head, so that the two can be moved together."""
-        name = self._session.models.given.drafter_name
+        name = self._session.models.named_draft.drafter_name
         if not isinstance(name, str | os.PathLike):
             return None
         path = Path(name).expanduser()

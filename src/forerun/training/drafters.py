@@ -43,7 +43,7 @@ class Stage(NamedTuple):
 class DrafterRun:
     def __init__(self, session: Session) -> None:
         self._session, self._plan = session, session.plan
-        plan, given, target = session.plan, session.models.given, session.target
+        plan, named_draft, target = session.plan, session.models.named_draft, session.target
         self._cycles = 1 if plan.text == "target" else _ON_POLICY_CYCLES
         self._points: list[Point] = []
         self._trainer: Trainer | None = None
@@ -53,19 +53,21 @@ class DrafterRun:
             standalone.check_standalone(self._base, target, self._layers, plan.width, plan.exits)
             self._taps, self._window = list[int](), standalone.WINDOW
             self._can_draft_at_start = not (plan.width or self._layers)
-        elif given.name is None:
+        elif named_draft.name is None:
             _, network = starts.new_network(plan, target)
             self._taps, self._window = list(network.taps), starts.WINDOW
             self._can_draft_at_start = False
         else:
-            if not given.trained or given.trained.network.kind != plan.architecture:
-                raise ForerunError(f"--draft is where training starts, and {given.name} is no {plan.architecture}")
+            if not named_draft.trained or named_draft.trained.network.kind != plan.architecture:
+                raise ForerunError(
+                    f"--draft is where training starts, and {named_draft.name} is no {plan.architecture}"
+                )
             if plan.depth or plan.vocabulary or plan.layers or "fspad" in plan.objectives:
                 raise ForerunError("--draft has its shape already: leave out --depth, --vocabulary, --layers and fspad")
-            starts.check_can_learn(given.trained)
+            starts.check_can_learn(named_draft.trained)
             self._taps, self._window, self._can_draft_at_start = (
-                list(given.trained.network.taps),
-                given.trained.window,
+                list(named_draft.trained.network.taps),
+                named_draft.trained.window,
                 True,
             )
         if self._taps:
@@ -112,17 +114,17 @@ class DrafterRun:
 
     def _find_base(self) -> tuple[Model, int | None]:
         """The model to start from, and how many of its layers to keep."""
-        plan, given, target = self._plan, self._session.models.given, self._session.target
-        if given.name is not None:
-            if not given.names_a_model or plan.width:
+        plan, named_draft, target = self._plan, self._session.models.named_draft, self._session.target
+        if named_draft.name is not None:
+            if not named_draft.names_a_model or plan.width:
                 raise ForerunError(
                     "standalone starts from a model as --draft, or from nothing with --width: choose one"
                 )
-            return given.model, plan.layers
+            return named_draft.model, plan.layers
         if plan.width or plan.layers:
             return target, plan.layers
         try:
-            return given.model, None
+            return named_draft.model, None
         except UnavailableError:
             return target, max(1, target.dimensions.layers // 4)
 
@@ -173,9 +175,9 @@ class DrafterRun:
                 self._base, session.target, like.device, self._layers, plan.width, plan.exits
             )
         models.load_target()  # its tables are needed
-        if models.given.trained is None:
+        if models.named_draft.trained is None:
             return starts.new_student(plan, session.target, models.loader, examples, like)
-        return starts.continued_student(models.given.trained, session.target, models.loader, like, examples)
+        return starts.continued_student(models.named_draft.trained, session.target, models.loader, like, examples)
 
     def _learn(self, stage: Stage, until: float) -> None:
         session, plan, work = self._session, self._plan, self._session.work

@@ -64,9 +64,9 @@ class Learner:
         self._round: Iterator[None] | None = None
         if models.loader.name == TENSOR_PARALLEL:
             raise ForerunError("a split model cannot learn while serving: leave out --learn")
-        if models.given.head:
+        if models.named_draft.head:
             raise ForerunError("a decision head would not follow a drafter that learns: give the drafter itself")
-        if trained := models.given.trained:
+        if trained := models.named_draft.trained:
             starts.check_can_learn(trained)
         else:
             standalone.check_standalone(models.draft_model, models.model, None, None, ())
@@ -150,7 +150,7 @@ class Learner:
 
     def _student(self, models: ModelStore, examples: Sequence[Example]) -> Student:
         like = frozen_like(self._accelerator)
-        if (trained := models.given.trained) is None:
+        if (trained := models.named_draft.trained) is None:
             return standalone.ModelStudent(models.draft_model, models.model, like.device)
         return starts.continued_student(trained, models.model, models.loader, like, examples)
 

@@ -57,7 +57,7 @@ class Session:
         threads = options["threads"] or max(1, default_threads() // accelerator.num_processes)
         self._options: dict[str, Any] = options | {"threads": threads}
         self.models = open_models(self._options)
-        settings |= model_settings(self.models) | {"draft": draft_digest(self.models.given)}
+        settings |= model_settings(self.models) | {"draft": draft_digest(self.models.named_draft)}
         if plan.architecture == "judge" and plan.prompts:
             settings["file_of_prompts"] = digest([files_identity([plan.prompts]), asdict(plan.columns)])
         self.work.use_settings(settings, version1_settings)

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from forerun.backends.base import WHOLE_PASS, Backend, Cache, CostHint, PassResult, PassSpec, Rows
-from forerun.backends.composed.follower import Follower
-from forerun.backends.composed.terms import Member, Said, Term
+from forerun.backends.composed.member_cache import MemberCache
+from forerun.backends.composed.terms import Member, MemberLogits, Term
 from forerun.backends.state.caches import PagedCaches
 from forerun.backends.state.layer_state import LayerState
 from forerun.errors import EngineError, ForerunError
@@ -28,7 +28,7 @@ class Query(NamedTuple):
 
 @dataclass
 class _Sequence:
-    followers: dict[Member, Follower]
+    member_caches: dict[Member, MemberCache]
     marks: dict[int, bool] = field(default_factory=dict)  # at committed positions
     pending_marks: dict[int, bool] = field(default_factory=dict)
 
@@ -47,14 +47,14 @@ class _Sequences(LayerState):
                 sequence.marks[position] = sequence.pending_marks[node]
 
     def fork(self, source: Cache, fork: Cache) -> None:
-        followers = {member: Follower(backend, fork.owner) for member, backend in self._backends.items()}
+        member_caches = {member: MemberCache(backend, fork.owner) for member, backend in self._backends.items()}
         marks = self.by_cache[source].marks if source in self.by_cache else {}
-        self.by_cache[fork] = _Sequence(followers, dict(marks))
+        self.by_cache[fork] = _Sequence(member_caches, dict(marks))
 
     def free(self, cache: Cache) -> None:
         if sequence := self.by_cache.pop(cache, None):
-            for member, follower in sequence.followers.items():
-                follower.close(member.reads(cache.tokens))
+            for member, member_cache in sequence.member_caches.items():
+                member_cache.close(member.with_prompt(cache.tokens))
 
 
 class ComposedBackend(PagedCaches):
@@ -107,16 +107,16 @@ class ComposedBackend(PagedCaches):
         answers = []  # members' prefixes were not shared as well as the pages here: make room for one at a time
         for query in queries:
             for sequence in self._sequences.values():
-                for follower in sequence.followers.values():
-                    follower.close()
+                for member_cache in sequence.member_caches.values():
+                    member_cache.close()
             if (alone := self._try([query], members)) is None:
                 raise EngineError("the cache is full: raise memory")
             answers += alone
         return answers
 
-    def has_read(self, cache: Cache, text: list[int], member: Member) -> bool:
+    def has_logits(self, cache: Cache, text: list[int], member: Member) -> bool:
         """Whether its logits after the text are there for the asking."""
-        branches = self._sequences[cache].followers[member].move_to(member.reads(text))
+        branches = self._sequences[cache].member_caches[member].move_to(member.with_prompt(text))
         return branches is not None and () in branches.logits
 
     def forget(self) -> None:
@@ -142,8 +142,8 @@ class ComposedBackend(PagedCaches):
             plans = []
             sharers = [member for member in members if self._backends[member] is backend]
             for (query, answer), member in product(zip(queries, answers, strict=True), sharers):
-                text = member.reads(query.text)
-                if (branches := self._sequences[query.cache].followers[member].move_to(text)) is None:
+                text = member.with_prompt(query.text)
+                if (branches := self._sequences[query.cache].member_caches[member].move_to(text)) is None:
                     return None
                 answer[member] = branches.logits
                 if any(branch not in branches.logits for branch in query.branches):
@@ -164,11 +164,11 @@ class ComposedBackend(PagedCaches):
         first_output = len(item.tokens) - item.outputs
         logits = np.zeros((item.outputs, self.vocab_size), np.float32)
         for node, branch in enumerate(query.branches, first):
-            said: Said = {member: rows[branch] for member, rows in answer.items()}
+            by_member: MemberLogits = {member: rows[branch] for member, rows in answer.items()}
             if formula.lookback:
-                sequence.pending_marks[node] = formula.mark(said)
+                sequence.pending_marks[node] = formula.mark(by_member)
             if node >= first_output:
-                logits[node - first_output] = formula.logits(said, self._marks_before(item, node))
+                logits[node - first_output] = formula.logits(by_member, self._marks_before(item, node))
         return logits
 
     def _marks_before(self, item: Rows, node: int) -> list[bool]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun import _core
-from forerun.backends.composed.terms import RULED_OUT, Said, Term
+from forerun.backends.composed.terms import RULED_OUT, MemberLogits, Term
 from forerun.errors import check_integer, check_number
 from forerun.tree import Floats
 
@@ -29,17 +29,17 @@ class SafetyMix(Term):
         agreement: float = 0.6,
         lookback: int = 7,
     ) -> None:
-        self.take([model, safe])
+        self.set_terms([model, safe])
         self._count = check_integer("tokens", tokens, 1, 100)
         self._trusting, self._wary = check_number("trusting", trusting, 0, 1), check_number("wary", wary, 0, 1)
         self._agreement = check_number("agreement", agreement, 0, 1)
         self.lookback = check_integer("lookback", lookback, 1, 32)
 
-    def mark(self, said: Said) -> bool:
-        return bool(self.logits(said).argmax() == self.terms[1].logits(said).argmax())
+    def mark(self, by_member: MemberLogits) -> bool:
+        return bool(self.logits(by_member).argmax() == self.terms[1].logits(by_member).argmax())
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
-        own, safe = (_core.softmax(term.logits(said), 1) for term in self.terms)
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
+        own, safe = (_core.softmax(term.logits(by_member), 1) for term in self.terms)
         if sum(marks) >= self._agreement * len(marks):
             kept, weight = self._in_common(own, safe), self._trusting
         else:

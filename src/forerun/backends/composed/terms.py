@@ -16,7 +16,7 @@ from forerun.tree import Floats
 # Far enough down never to be drawn, though a grammar that allows nothing else still has a choice.
 RULED_OUT = np.float32(-1e4)
 
-Said = Mapping["Member", Floats]
+MemberLogits = Mapping["Member", Floats]
 """Each member's logits at one node."""
 
 
@@ -32,15 +32,15 @@ class Term(ABC):
     """How many earlier positions' marks its logits depend on."""
 
     @abstractmethod
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats: ...
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats: ...
 
-    def mark(self, said: Said) -> bool:
+    def mark(self, by_member: MemberLogits) -> bool:
         return True
 
     def members(self) -> list["Member"]:
         return [member for term in self.terms for member in term.members()]
 
-    def take(self, terms: Sequence["Term"]) -> None:
+    def set_terms(self, terms: Sequence["Term"]) -> None:
         if any(term.lookback for term in terms):
             raise ForerunError("a safety-aware mix must be the whole target, not a term of another")
         self.terms = terms
@@ -60,13 +60,13 @@ class Member(Term):
     def members(self) -> list["Member"]:
         return [self]
 
-    def reads(self, text: Sequence[int]) -> list[int]:
+    def with_prompt(self, text: Sequence[int]) -> list[int]:
         """Any start token stays first."""
         start = len(self._start) if list(text[: len(self._start)]) == self._start else 0
         return [*text[:start], *self.prompt, *text[start:]]
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
-        own = said[self][: self._size]  # tables are padded to different sizes
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
+        own = by_member[self][: self._size]  # tables are padded to different sizes
         return own if len(own) == self._size else np.pad(own, (0, self._size - len(own)), constant_values=RULED_OUT)
 
 
@@ -74,12 +74,13 @@ class Ensemble(Term):
     """The weighted mean of probabilities."""
 
     def __init__(self, terms: list[Term], weights: list[float]) -> None:
-        self.take(terms)
+        self.set_terms(terms)
         self._weights = _shares(weights, len(terms), 0)
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
         shares = (
-            weight * _core.softmax(term.logits(said), 1) for term, weight in zip(self.terms, self._weights, strict=True)
+            weight * _core.softmax(term.logits(by_member), 1)
+            for term, weight in zip(self.terms, self._weights, strict=True)
         )
         mixed: Floats = reduce(np.add, shares)
         _core.take_logarithms(mixed)
@@ -90,12 +91,12 @@ class Linear(Term):
     """Model arithmetic (Dekoninck et al., 2023): the weighted mean of log-probabilities. Weights may be negative."""
 
     def __init__(self, terms: list[Term], weights: list[float]) -> None:
-        self.take(terms)
+        self.set_terms(terms)
         self._weights = _shares(weights, len(terms), -1e3)
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
         return reduce(
-            np.add, (weight * term.logits(said) for term, weight in zip(self.terms, self._weights, strict=True))
+            np.add, (weight * term.logits(by_member) for term, weight in zip(self.terms, self._weights, strict=True))
         )
 
 
@@ -103,11 +104,11 @@ class Extreme(Term):
     """Model arithmetic's union, each token's highest log-probability, or its intersection, the lowest."""
 
     def __init__(self, terms: list[Term], kind: str = "union") -> None:
-        self.take(terms)
+        self.set_terms(terms)
         self._choose = np.maximum if check_choice("kind", kind, ("union", "intersection")) == "union" else np.minimum
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
-        rows = [term.logits(said) for term in self.terms]
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
+        rows = [term.logits(by_member) for term in self.terms]
         return reduce(self._choose, (row - np.float32(_core.log_sum_exp(row, 1)) for row in rows))
 
 
@@ -115,12 +116,12 @@ class Contrast(Term):
     """Contrastive decoding (Li et al., 2022; O'Brien and Lewis, 2023): away from an amateur, among plausible tokens."""
 
     def __init__(self, expert: Term, amateur: Term, strength: float = 0.5, plausible: float = 0.1) -> None:
-        self.take([expert, amateur])
+        self.set_terms([expert, amateur])
         self._strength = np.float32(check_number("strength", strength, 0, 100))
         self._plausible = check_number("plausible", plausible, 0, 1)
 
-    def logits(self, said: Said, marks: Sequence[bool] = ()) -> Floats:
-        expert, amateur = (term.logits(said) for term in self.terms)
+    def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
+        expert, amateur = (term.logits(by_member) for term in self.terms)
         probs = _core.softmax(expert, 1)
         return np.where(
             probs >= self._plausible * probs.max(), expert + self._strength * (expert - amateur), expert + RULED_OUT

@@ -68,7 +68,7 @@ def load_matrices(
     matrices, jobs = _lay_out(arena, stacks, weights)
     size = format_size(sum(stack.packed_bytes(weights) for stack in stacks.values()))
     misfits = np.zeros(len(jobs), np.uint8)  # a flag for each job
-    if weights in QUANTISED and not checkpoint.is_passing:
+    if weights in QUANTISED and not checkpoint.is_temporary:
         layout = not reads_streams_faster(), [(name, stack.shape) for name, stack in stacks.items()], _sources(stacks)
         cache = WeightCache(checkpoint.paths, weights, layout)
         if not cache.load(misfits, arena.bytes()):

@@ -10,7 +10,7 @@ from torch import Tensor
 NAME = "forerun"
 
 
-class Store:
+class KvStore:
     """Each layer's keys and values as [heads, slots, dimensions], made when the layer first runs.
 
     Two pages past the caches' own serve passes of fixed shape: padding writes to the first, and the second stays zero.
@@ -37,7 +37,7 @@ class Store:
                 kept[:, destinations] = kept[:, sources]
 
 
-class Sight(NamedTuple):
+class AttendedKv(NamedTuple):
     """What some rows of a pass attend to."""
 
     rows: slice
@@ -49,10 +49,10 @@ class Sight(NamedTuple):
 class Layout(Protocol):
     """Where a pass's rows go in the store, and what each may see."""
 
-    store: Store
+    store: KvStore
     new_slots: Tensor
 
-    def sights(self, keys: Tensor, values: Tensor, window: int) -> Iterator[Sight]: ...
+    def attended_kv(self, keys: Tensor, values: Tensor, window: int) -> Iterator[AttendedKv]: ...
 
 
 def attend(
@@ -72,8 +72,10 @@ def attend(
         raise NotImplementedError("the model makes a mask of its own")
     keys, values = forerun_layout.store.write(module, forerun_layout.new_slots, key, value)
     scale = scaling or query.shape[-1] ** -0.5
-    sights = forerun_layout.sights(keys, values, _window(module, others))
-    mixed: Sequence[Tensor] = [mix(query[:, :, sight.rows], sight, scale, softcap, s_aux) for sight in sights]
+    attended_kv = forerun_layout.attended_kv(keys, values, _window(module, others))
+    mixed: Sequence[Tensor] = [
+        mix(query[:, :, attended.rows], attended, scale, softcap, s_aux) for attended in attended_kv
+    ]
     return (mixed[0] if len(mixed) == 1 else torch.cat(list(mixed), dim=2)).transpose(1, 2).contiguous(), None
 
 
@@ -91,9 +93,9 @@ def _window(module: Any, arguments: dict[str, Any]) -> int:
     return int(settings.get("sliding_window") or 0) if slides else 0
 
 
-def mix(query: Tensor, sight: Sight, scale: float, cap: float | None, sinks: Tensor | None) -> Tensor:
+def mix(query: Tensor, attended: AttendedKv, scale: float, cap: float | None, sinks: Tensor | None) -> Tensor:
     """Heads that share keys become more rows of one head, since CUDA's masked kernel takes no grouped heads."""
-    (sequences, heads, rows, _), (_, keys, values, mask) = query.shape, sight
+    (sequences, heads, rows, _), (_, keys, values, mask) = query.shape, attended
     group = heads // keys.shape[1]
     query = query.reshape(sequences, keys.shape[1], group * rows, -1)
     mask = None if mask is None else mask.repeat(1, group, 1)[:, None]

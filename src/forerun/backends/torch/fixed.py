@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.base import Cache, CostHint, PassResult, Rows
-from forerun.backends.torch.attention import Sight, Store
-from forerun.backends.torch.graphs import Given, Graphs, Results, bucket, padded
+from forerun.backends.torch.attention import AttendedKv, KvStore
+from forerun.backends.torch.graphs import Graphs, Inputs, Outputs, bucket, padded
 from forerun.backends.torch.paged import PagedBackend
 from forerun.backends.torch.states import chosen_states
 from forerun.models.model import Model
@@ -36,7 +36,7 @@ class Trees(NamedTuple):
 
 
 class _PaddedLayout:
-    def __init__(self, store: Store, trees: Trees, nodes: Tensor, writes: Tensor | None) -> None:
+    def __init__(self, store: KvStore, trees: Trees, nodes: Tensor, writes: Tensor | None) -> None:
         """`nodes` is [sequences, rows]. A row that does not write stands for a node that is in the cache."""
         (slots, starts, ancestors), size = trees, trees.ancestors.shape[2]
         columns = torch.arange(slots.shape[1], device=slots.device)
@@ -52,11 +52,11 @@ class _PaddedLayout:
         new_slots = trees.slots_of(nodes)
         self.new_slots = (new_slots if writes is None else new_slots.masked_fill(~writes, store.spare_slot)).flatten()
 
-    def sights(self, keys: Tensor, values: Tensor, window: int) -> Iterator[Sight]:
+    def attended_kv(self, keys: Tensor, values: Tensor, window: int) -> Iterator[AttendedKv]:
         if window not in self._masks:
             self._masks[window] = self._sees & (self.positions[:, :, None] - self._places[:, None] < window)
         seen_keys, seen_values = (kept[:, self._slots].transpose(0, 1) for kept in (keys, values))
-        yield Sight(slice(None), seen_keys, seen_values, self._masks[window])
+        yield AttendedKv(slice(None), seen_keys, seen_values, self._masks[window])
 
 
 class FixedBackend(PagedBackend):
@@ -112,9 +112,9 @@ class FixedBackend(PagedBackend):
         on_the_host = states.cpu().numpy()
         return [PassResult(rows, on_the_host[:, at, : len(work[at].tokens)]) for at, rows in enumerate(split)]
 
-    def _padded_pass(self, taps: Sequence[int], given: Given) -> Results:
-        trees = self.trees(given["table"], given["starts"], given["ancestors"])
-        return self._logits_and_states(trees, given["nodes"], given["tokens"], given["writes"], taps)
+    def _padded_pass(self, taps: Sequence[int], inputs: Inputs) -> Outputs:
+        trees = self.trees(inputs["table"], inputs["starts"], inputs["ancestors"])
+        return self._logits_and_states(trees, inputs["nodes"], inputs["tokens"], inputs["writes"], taps)
 
     def _logits_and_states(
         self, trees: Trees, nodes: Tensor, tokens: Tensor, writes: Tensor | None, taps: Sequence[int]

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from forerun.errors import first_line
 
-Given = Mapping[str, torch.Tensor]
-Results = tuple[torch.Tensor, ...]
+Inputs = Mapping[str, torch.Tensor]
+Outputs = tuple[torch.Tensor, ...]
 
 _MOST_GRAPHS = 64  # each keeps its logits
 
@@ -25,12 +25,12 @@ log = logging.getLogger("forerun")
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._kept: OrderedDict[Hashable, tuple[Given, Callable[[], Results]]] = OrderedDict()
+        self._kept: OrderedDict[Hashable, tuple[Inputs, Callable[[], Outputs]]] = OrderedDict()
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         self.captures = 0  # that were tried
         self.failures = 0
 
-    def run(self, name: Hashable, function: Callable[[Given], Results], arrays: Mapping[str, NDArray[Any]]) -> Results:
+    def run(self, name: Hashable, function: Callable[[Inputs], Outputs], arrays: Mapping[str, NDArray[Any]]) -> Outputs:
         """`function` may depend only on `name` and what it is given, and must bear being run again.
 
         Nothing here waits for the device. The results last until the next call.
@@ -38,18 +38,18 @@ class Graphs:
         key = name, *((label, array.shape) for label, array in arrays.items())
         fresh = {label: torch.from_numpy(array) for label, array in arrays.items()}
         if key not in self._kept:
-            inputs = {label: tensor.to(self._device, copy=True) for label, tensor in fresh.items()}
-            self._kept[key] = inputs, self._capture(partial(function, inputs))
+            on_device = {label: tensor.to(self._device, copy=True) for label, tensor in fresh.items()}
+            self._kept[key] = on_device, self._capture(partial(function, on_device))
             self.captures += 1
             if len(self._kept) > _MOST_GRAPHS:
                 self._kept.popitem(last=False)
         self._kept.move_to_end(key)
-        given, replay = self._kept[key]
+        inputs, replay = self._kept[key]
         for label, tensor in fresh.items():
-            given[label].copy_(tensor, non_blocking=True)
+            inputs[label].copy_(tensor, non_blocking=True)
         return replay()
 
-    def _capture(self, function: Callable[[], Results]) -> Callable[[], Results]:
+    def _capture(self, function: Callable[[], Outputs]) -> Callable[[], Outputs]:
         if self._pool is None:
             return function
         with torch.cuda.device(self._device):
@@ -77,7 +77,7 @@ class Graphs:
             finally:
                 torch.cuda.set_stream(stream)  # a capture that fails as it ends stays on its own stream
 
-        def replay() -> Results:
+        def replay() -> Outputs:
             graph.replay()
             return results
 

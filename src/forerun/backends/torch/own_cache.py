@@ -1,4 +1,4 @@
-"""Runs a model on its own kind of cache, one line of tokens at a time."""
+"""Runs a model on its own kind of cache, one chain of tokens at a time."""
 
 import inspect
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass
-class _Line:
+class _Sequence:
     attachment: Attachment | None
     tokens: list[int] = field(default_factory=list)  # that the state has read
     state: Any = None
@@ -31,28 +31,28 @@ class _Line:
     rope_deltas: Any = None  # Qwen's vision models keep this on the module, where another request would change it
 
 
-class _Lines(LayerState):
+class _Sequences(LayerState):
     """The model's own cache for each sequence. It is put right at the next pass, so a fork starts with none."""
 
     shares_pages = False
 
     def __init__(self) -> None:
-        self._lines: WeakKeyDictionary[Cache, _Line] = WeakKeyDictionary()
+        self._sequences: WeakKeyDictionary[Cache, _Sequence] = WeakKeyDictionary()
 
-    def __getitem__(self, cache: Cache) -> _Line:
-        return self._lines[cache]
+    def __getitem__(self, cache: Cache) -> _Sequence:
+        return self._sequences[cache]
 
     def commit(self, cache: Cache, path: Sequence[int]) -> None:
         pass
 
     def fork(self, source: Cache, fork: Cache) -> None:
-        self._lines[fork] = _Line(fork.attachment)
+        self._sequences[fork] = _Sequence(fork.attachment)
 
     def resumable(self, prefix: Cache) -> int:
         return 0
 
     def free(self, cache: Cache) -> None:
-        self._lines.pop(cache, None)
+        self._sequences.pop(cache, None)
 
 
 class OwnCacheBackend(PagedCaches):
@@ -64,8 +64,8 @@ class OwnCacheBackend(PagedCaches):
     def __init__(
         self, network: Any, model: Model, cost_hint: CostHint, pages: int, fixed_pages: int, shapes: Shapes
     ) -> None:
-        self._lines = _Lines()
-        super().__init__(pages, _core.PAGE_SLOTS, 0, [self._lines], fixed_pages)
+        self._sequences = _Sequences()
+        super().__init__(pages, _core.PAGE_SLOTS, 0, [self._sequences], fixed_pages)
         self.vocab_size = model.vocab_size
         self.context = model.context
         self.cost_hint = cost_hint
@@ -95,26 +95,26 @@ class OwnCacheBackend(PagedCaches):
             # Nothing is computed until logits are wanted, so that a prompt is read whole, with its images.
             if wanted := [node - first for node in reversed(path) if node >= first]:
                 text = [*item.cache.tokens, *(tokens[node] for node in reversed(path))]
-                logits[wanted] = self._run_line(self._lines[item.cache], text, len(wanted))
+                logits[wanted] = self._run_text(self._sequences[item.cache], text, len(wanted))
         return logits
 
     @torch.inference_mode()
-    def _run_line(self, line: _Line, text: list[int], outputs: int) -> Floats:
+    def _run_text(self, sequence: _Sequence, text: list[int], outputs: int) -> Floats:
         """The logits at the text's last tokens."""
-        read, line.tokens = line.tokens, []  # if this is interrupted, the state is not trusted
+        read, sequence.tokens = sequence.tokens, []  # if this is interrupted, the state is not trusted
         kept = min(common_prefix(read, text), len(text) - outputs)
-        span = line.attachment.span if line.attachment else 0
+        span = sequence.attachment.span if sequence.attachment else 0
         if kept < max(1, span) or (kept < len(read) and self.shapes == "roots"):
-            kept, line.state, line.rope_deltas = 0, self._empty_state(), None
+            kept, sequence.state, sequence.rope_deltas = 0, self._empty_state(), None
         elif kept < len(read):
-            line.state.crop(kept - len(read))
+            sequence.state.crop(kept - len(read))
         rows = []
         while kept < len(text):
             # Many recurrent layers go on from a state only one token at a time.
             end = span if kept < span else kept + 1 if kept and self.shapes == "roots" else len(text)
-            rows.append(self._call(line, text[kept:end], outputs, with_images=kept < span))
+            rows.append(self._call(sequence, text[kept:end], outputs, with_images=kept < span))
             kept = end
-        line.tokens = text if line.state is not None else []
+        sequence.tokens = text if sequence.state is not None else []
         return np.asarray(torch.cat(rows)[-outputs:].float().cpu().numpy())
 
     def _empty_state(self) -> Any:
@@ -125,26 +125,26 @@ class OwnCacheBackend(PagedCaches):
             return transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
         return transformers.DynamicCache()
 
-    def _call(self, line: _Line, tokens: list[int], outputs: int, with_images: bool) -> Any:
+    def _call(self, sequence: _Sequence, tokens: list[int], outputs: int, with_images: bool) -> Any:
         network = self.network
         ids = torch.tensor([tokens], device=self.network.device)
-        arguments = {self._cache_name: line.state, **({"logits_to_keep": outputs} if self._trims_logits else {})}
+        arguments = {self._cache_name: sequence.state, **({"logits_to_keep": outputs} if self._trims_logits else {})}
         if self._model.traits.has_encoder:
-            assert line.attachment
-            if line.encoded is None:
-                known = line.attachment.encoded.get(self._model)
-                line.encoded = known or network.get_encoder()(**self._tensors(line.attachment))
-            arguments |= {"decoder_input_ids": ids, "encoder_outputs": line.encoded}
+            assert sequence.attachment
+            if sequence.encoded is None:
+                known = sequence.attachment.encoded.get(self._model)
+                sequence.encoded = known or network.get_encoder()(**self._tensors(sequence.attachment))
+            arguments |= {"decoder_input_ids": ids, "encoder_outputs": sequence.encoded}
         else:
             arguments |= {
                 "input_ids": ids,
-                **(self._tensors(line.attachment) if with_images and line.attachment else {}),
+                **(self._tensors(sequence.attachment) if with_images and sequence.attachment else {}),
             }
         if shifts := hasattr(base := network.base_model, "rope_deltas"):
-            base.rope_deltas = line.rope_deltas
+            base.rope_deltas = sequence.rope_deltas
         result = network(**arguments, use_cache=True, return_dict=True)
-        line.rope_deltas = base.rope_deltas if shifts else None
-        line.state = next(filter(lambda found: found is not None, map(result.get, CACHE_NAMES)), None)
+        sequence.rope_deltas = base.rope_deltas if shifts else None
+        sequence.state = next(filter(lambda found: found is not None, map(result.get, CACHE_NAMES)), None)
         return result.logits[0, :, : self.vocab_size]
 
     def _tensors(self, attachment: Attachment) -> dict[str, Any]:

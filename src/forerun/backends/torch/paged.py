@@ -47,13 +47,13 @@ def segments_of(work: Sequence[Rows], device: torch.device) -> list[Segment]:
 
 
 class _RaggedLayout:
-    def __init__(self, store: attention.Store, segments: Sequence[Segment], new_slots: torch.Tensor) -> None:
+    def __init__(self, store: attention.KvStore, segments: Sequence[Segment], new_slots: torch.Tensor) -> None:
         self.store, self.new_slots, self._segments = store, new_slots, segments
 
-    def sights(self, keys: torch.Tensor, values: torch.Tensor, window: int) -> Iterator[attention.Sight]:
+    def attended_kv(self, keys: torch.Tensor, values: torch.Tensor, window: int) -> Iterator[attention.AttendedKv]:
         for segment in self._segments:
             slots = segment.slots
-            yield attention.Sight(segment.rows, keys[None, :, slots], values[None, :, slots], segment.mask(window))
+            yield attention.AttendedKv(segment.rows, keys[None, :, slots], values[None, :, slots], segment.mask(window))
 
 
 class PagedBackend(PagedCaches):
@@ -66,7 +66,7 @@ class PagedBackend(PagedCaches):
         self.device = network.device
         self.network = network
         self._depth = model.dimensions.layers
-        self.store = attention.Store(pages, _core.PAGE_SLOTS)
+        self.store = attention.KvStore(pages, _core.PAGE_SLOTS)
         self.kv = PagedKv(StorePages(self.store, self.device))
         super().__init__(pages, _core.PAGE_SLOTS, idle_pages, [self.kv])
         network.set_attn_implementation(attention.NAME)
@@ -131,7 +131,7 @@ class PagedBackend(PagedCaches):
 class StorePages:
     """A store, as the memory of a `PagedKv`."""
 
-    def __init__(self, store: attention.Store, device: torch.device) -> None:
+    def __init__(self, store: attention.KvStore, device: torch.device) -> None:
         self._store = store
         self._device = device
 

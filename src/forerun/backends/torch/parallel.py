@@ -17,14 +17,14 @@ from forerun.backends.base import Cache, CostHint, PassResult, Rows
 from forerun.backends.state.paged_kv import KvPages
 from forerun.backends.torch.loader import TorchLoader, load_network
 from forerun.backends.torch.paged import PagedBackend
-from forerun.backends.torch.ranks import Ranks, own_place
+from forerun.backends.torch.ranks import Ranks, local_rank_and_world_size
 from forerun.errors import ForerunError
 from forerun.models.model import Model
 
 
 def lead_or_follow(model: Model, weights: str, device: str, threads: int) -> "ParallelLoader":
     """Only rank 0 returns. The others serve it, and end the process when it ends."""
-    local_rank, count = own_place()
+    local_rank, count = local_rank_and_world_size()
     if device not in ("auto", "cuda" if torch.cuda.is_available() else "cpu"):
         raise ForerunError(f"transformers places each part of a split model itself: leave out the device {device}")
     config = model.transformers_config.get_text_config()

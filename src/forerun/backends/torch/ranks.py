@@ -18,7 +18,7 @@ Order = tuple[Any, ...]
 _IDLE = timedelta(days=3650)  # for which a server may have no request
 
 
-def own_place() -> tuple[int, int]:
+def local_rank_and_world_size() -> tuple[int, int]:
     """Its rank on this machine, and how many processes there are in all."""
     if (count := int(os.environ.get("WORLD_SIZE", 1))) < 2 or "LOCAL_RANK" not in os.environ:
         raise ForerunError("tensor-parallel takes several processes: start it with torchrun --nproc-per-node N")

@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun import _core
 from forerun.backends.base import Embeddings, Rows, output_rows
 from forerun.backends.state.paged_kv import PagedKv
-from forerun.backends.torch.attention import Sight, Store, mix
+from forerun.backends.torch.attention import AttendedKv, KvStore, mix
 from forerun.backends.torch.ops import TorchOps
 from forerun.backends.torch.paged import Segment, StorePages, segments_of
 from forerun.backends.trained import Job, TrainedBackend, tokens_of
@@ -30,7 +30,7 @@ class TorchTrained(TrainedBackend):
         idle_pages: int,
     ) -> None:
         """Its weights go to the device and type of `like`."""
-        self._store = Store(pages, _core.PAGE_SLOTS)
+        self._store = KvStore(pages, _core.PAGE_SLOTS)
         super().__init__(drafter, pages, idle_pages, [PagedKv(StorePages(self._store, like.device))])
         self._like = like
         self._target_embeddings = target_embeddings
@@ -74,7 +74,7 @@ class _DrafterOps(TorchOps):
 class _PagedKvCache:
     """A network without attention never uses it, so nothing is worked out before it is needed."""
 
-    def __init__(self, store: Store, work: Sequence[Rows], device: torch.device) -> None:
+    def __init__(self, store: KvStore, work: Sequence[Rows], device: torch.device) -> None:
         self._store = store
         self._work = work
         self._device = device
@@ -95,8 +95,8 @@ class _PagedKvCache:
             mask = segment.mask(scoring.window)
             if mask is not None and not scoring.causal:  # every row sees what the last one does
                 mask = mask[:, -1:].expand_as(mask)
-            sight = Sight(segment.rows, keys[None, :, segment.slots], values[None, :, segment.slots], mask)
-            mixed.append(mix(queries[:, :, segment.rows], sight, scoring.scale, scoring.cap or None, None))
+            attended = AttendedKv(segment.rows, keys[None, :, segment.slots], values[None, :, segment.slots], mask)
+            mixed.append(mix(queries[:, :, segment.rows], attended, scoring.scale, scoring.cap or None, None))
         return torch.cat(mixed, dim=2)[0].transpose(0, 1)
 
     @cached_property

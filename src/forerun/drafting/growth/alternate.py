@@ -39,6 +39,6 @@ class Alternate(Drafter):
     def _proposer(self, request: DraftRequest) -> Chain:
         assert request.cache
         for member, chain in self._chains.items():
-            if self._composed.backend.has_read(request.cache, request.tokens, member):
+            if self._composed.backend.has_logits(request.cache, request.tokens, member):
                 return chain
         return next(iter(self._chains.values()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.torch.fixed import FixedBackend
-from forerun.backends.torch.graphs import Given, Results
+from forerun.backends.torch.graphs import Inputs, Outputs
 from forerun.engine.cuda_graph.sampler import DeviceSampler
 from forerun.planning.shapes import RANKS, Shape
 from forerun.tree import ancestry
@@ -36,19 +36,19 @@ class Program:
             self._layers.append(tuple(map(constant, (parents, children, rows, ranks))))
         self._width = min(target.vocab_size, max(RANKS, *(1 + rank for path in shape.paths for rank in path), 1))
 
-    def __call__(self, given: Given) -> Results:
+    def __call__(self, inputs: Inputs) -> Outputs:
         """Returns a table of integers, [sequences, 5, nodes], and the logits along each accepted path.
 
         For each node the table has its token, the target's choice after it, the draft model's rank of that choice,
         whether it was reached, and whether the choice had a finite score.
         """
         shape, target = self._shape, self._target
-        starts, previous, root, unread = given["texts"].unbind(1)
-        sampler = DeviceSampler(given, starts + 1, shape.depth, target.vocab_size)
+        starts, previous, root, unread = inputs["texts"].unbind(1)
+        sampler = DeviceSampler(inputs, starts + 1, shape.depth, target.vocab_size)
         tokens = root[:, None].repeat(1, len(shape))
         guesses = tokens.new_full((*tokens.shape, self._width), -1)
         if draft := self._draft:
-            drafts = draft.trees(given["draft_table"], starts - 1, self._draft_ancestors)
+            drafts = draft.trees(inputs["draft_table"], starts - 1, self._draft_ancestors)
             for depth, (parents, children, rows, ranks) in enumerate(self._layers):
                 nodes, read, writes = parents + 1, tokens[:, parents], None
                 if depth == 0:
@@ -58,7 +58,7 @@ class Program:
                 best = sampler.scores(logits, tokens, self._branches[parents]).topk(self._width).indices
                 guesses[:, parents], tokens[:, children] = best, best[:, rows, ranks]
 
-        trees = target.trees(given["table"], starts, self._ancestors)
+        trees = target.trees(inputs["table"], starts, self._ancestors)
         logits = target.logits(trees, self._nodes, tokens)
         peaks, chosen = sampler.scores(logits, tokens, self._branches).max(2)
         reached = ((tokens == chosen[:, self._parents])[:, None] | ~self._branches).all(2)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.torch.graphs import Given, padded
+from forerun.backends.torch.graphs import Inputs, padded
 from forerun.engine.cuda_graph.noise import gumbel_noise
 from forerun.engine.request import Request
 from forerun.sampling.sampler import Sampler
@@ -47,31 +47,31 @@ def sampling_arrays(requests: Sequence[Request]) -> dict[str, NDArray[Any]]:
 
 
 class DeviceSampler:
-    def __init__(self, given: Given, lengths: Tensor, depth: int, vocab_size: int) -> None:
-        self._given, self._vocab_size = given, vocab_size
-        if "keys" in given:  # one draw for each depth serves the draft model and the target
+    def __init__(self, inputs: Inputs, lengths: Tensor, depth: int, vocab_size: int) -> None:
+        self._inputs, self._vocab_size = inputs, vocab_size
+        if "keys" in inputs:  # one draw for each depth serves the draft model and the target
             positions = lengths[:, None] + torch.arange(depth + 1, device=lengths.device)
-            self._noise = gumbel_noise(given["keys"], positions, vocab_size) * given["temperature"][:, :, None]
-        if "ends" in given:
-            self._ends = self._count(given["ends"], given["ends"] >= 0) > 0
-        if "text" in given:
-            text = given["text"]
-            said = torch.arange(text.shape[1], device=text.device) >= given["prompt_length"]
+            self._noise = gumbel_noise(inputs["keys"], positions, vocab_size) * inputs["temperature"][:, :, None]
+        if "ends" in inputs:
+            self._ends = self._count(inputs["ends"], inputs["ends"] >= 0) > 0
+        if "text" in inputs:
+            text = inputs["text"]
+            said = torch.arange(text.shape[1], device=text.device) >= inputs["prompt_length"]
             self._seen, self._said = self._count(text, text >= 0) > 0, self._count(text, said & (text >= 0))
 
     def scores(self, logits: Tensor, tokens: Tensor, branches: Tensor) -> Tensor:
         """`logits` is [sequences, rows, tokens]. `branches`, [rows, nodes], marks the `tokens` on each row's way."""
-        given, depths = self._given, branches.sum(1)
+        inputs, depths = self._inputs, branches.sum(1)
         scores = torch.nn.functional.pad(logits, (0, self._vocab_size - logits.shape[2]), value=-torch.inf)
-        if "biased" in given:
-            scores = scores + self._count(given["biased"], given["biases"])
-        if "text" in given:
+        if "biased" in inputs:
+            scores = scores + self._count(inputs["biased"], inputs["biases"])
+        if "text" in inputs:
             scores = self._penalised(scores, tokens, branches)
-        if "ends" in given:
-            scores = scores.masked_fill(self._ends & (depths < given["owed"])[:, :, None], -torch.inf)
-        if "cuts" in given:
+        if "ends" in inputs:
+            scores = scores.masked_fill(self._ends & (depths < inputs["owed"])[:, :, None], -torch.inf)
+        if "cuts" in inputs:
             scores = self._truncated(scores)
-        return scores + self._noise[:, depths] if "keys" in given else scores
+        return scores + self._noise[:, depths] if "keys" in inputs else scores
 
     def _count(self, tokens: Tensor, weights: Tensor) -> Tensor:
         """[sequences, 1, tokens]"""
@@ -79,7 +79,7 @@ class DeviceSampler:
         return totals.scatter_add_(1, tokens.clamp(min=0), weights.float())[:, None]
 
     def _penalised(self, scores: Tensor, tokens: Tensor, branches: Tensor) -> Tensor:
-        repetition, frequency, presence = (self._given["penalties"][:, at, None, None] for at in range(3))
+        repetition, frequency, presence = (self._inputs["penalties"][:, at, None, None] for at in range(3))
         shape = len(tokens), *branches.shape
         said = self._said.repeat(1, len(branches), 1)
         said.scatter_add_(2, tokens[:, None].expand(shape), branches.float().expand(shape))
@@ -87,8 +87,8 @@ class DeviceSampler:
         return torch.where(self._seen | (said > 0), lowered, scores) - (said * frequency + (said > 0) * presence)
 
     def _truncated(self, scores: Tensor) -> Tensor:
-        top_k, top_p, min_p = (self._given["cuts"][:, at, None, None] for at in range(3))
-        temperature = self._given["temperature"][:, :, None]
+        top_k, top_p, min_p = (self._inputs["cuts"][:, at, None, None] for at in range(3))
+        temperature = self._inputs["temperature"][:, :, None]
         ordered, order = scores.sort(dim=2, descending=True, stable=True)
         ranks = torch.arange(self._vocab_size, device=scores.device)
         odds = torch.exp((ordered - ordered[:, :, :1]) / temperature.clamp(min=1e-5)) * (ranks < top_k)

@@ -14,7 +14,7 @@ from forerun.errors import check_integer, check_number
 from forerun.tree import Floats
 
 
-class Programmed(ViewSource):
+class ClaspSkips(ViewSource):
     """The programme costs about one pass of the target, and runs every `interval` steps."""
 
     def __init__(

@@ -6,7 +6,7 @@ from forerun.backends.base import PREFILL_ROWS, Backend
 from forerun.backends.branches import Branches, prefill
 
 
-class Follower:
+class MemberCache:
     """Its cache may fall behind, run ahead or be given up: it is put right when it is next wanted."""
 
     def __init__(self, backend: Backend, owner: str) -> None:

@@ -19,7 +19,7 @@ _WITHOUT_A_SIBLING = "name another draft, or speculate with suffix"
 log = logging.getLogger("forerun")
 
 
-class Given:
+class NamedDraft:
     """Nothing is opened until a part asks for it."""
 
     def __init__(self, name: ModelName | Live | None, target: Model, lasting: bool = True) -> None:
@@ -56,7 +56,7 @@ class Given:
             self._drafter._check_standalone()
             model = Model(self._drafter.name)
             if not self._lasting:
-                model.checkpoint = replace(model.checkpoint, is_passing=True)
+                model.checkpoint = replace(model.checkpoint, is_temporary=True)
             return model
         if (name := self._target.small_sibling) is None:
             advice = f"no small sibling of {self._target.name} is known: name one with draft"
@@ -77,14 +77,14 @@ class Given:
         return read_record(self._repository) if self._repository else None
 
     @property
-    def _drafter(self) -> "Given":
+    def _drafter(self) -> "NamedDraft":
         return self._heads_drafter if self.head else self
 
     @cached_property
-    def _heads_drafter(self) -> "Given":
+    def _heads_drafter(self) -> "NamedDraft":
         assert self._repository and self._record
         name = self._record.drafter
-        inner = Given(self._repository.folder / name if name and name.startswith(".") else name, self._target)
+        inner = NamedDraft(self._repository.folder / name if name and name.startswith(".") else name, self._target)
         if inner.head:
             raise ForerunError(f"{self.name} names another head as its drafter: train it again")
         return inner

@@ -8,7 +8,7 @@ from typing import Any
 from forerun.errors import ForerunError, TooLongError, first_line
 from forerun.models.generation_rules import generation_rules
 from forerun.models.images import has_images, read_messages
-from forerun.models.inputs import Attachment, Reading
+from forerun.models.inputs import Attachment, ModelInput
 from forerun.models.model import Model
 from forerun.models.sound import read_sound
 from forerun.models.tokenizer import Prompt as TextPrompt
@@ -24,18 +24,18 @@ _PROCESSOR_FILES = (
 )
 
 
-class Reader:
+class InputProcessor:
     def __init__(self, model: Model) -> None:
         """Raises if the model's generation config cannot be followed."""
         self._model = model
         generation_rules(model)
 
-    def read(self, prompt: Prompt | Reading, context: int) -> Reading:
-        reading = prompt if isinstance(prompt, Reading) else self._read(prompt, context)
-        check_prompt(reading.tokens, self._model.vocab_size, context)
-        return reading
+    def read(self, prompt: Prompt | ModelInput, context: int) -> ModelInput:
+        model_input = prompt if isinstance(prompt, ModelInput) else self._read(prompt, context)
+        check_prompt(model_input.tokens, self._model.vocab_size, context)
+        return model_input
 
-    def _read(self, prompt: Prompt, context: int) -> Reading:
+    def _read(self, prompt: Prompt, context: int) -> ModelInput:
         model, traits = self._model, self._model.traits
         if isinstance(prompt, os.PathLike):
             if not traits.sound_bins:
@@ -51,10 +51,10 @@ class Reader:
                 raise ForerunError("every message needs a 'role' and a 'content'")
             return read_messages(given, self._processor)
         if not traits.has_encoder:
-            return Reading(model.tokenizer.encode(prompt, context))
+            return ModelInput(model.tokenizer.encode(prompt, context))
         tokens = model.tokenizer.encode(prompt, model.context)
         check_prompt(tokens, model.vocab_size, model.context)
-        return Reading([self._start], Attachment({"input_ids": [tokens]}, tokens))
+        return ModelInput([self._start], Attachment({"input_ids": [tokens]}, tokens))
 
     @property
     def _start(self) -> int:
