@@ -11,10 +11,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import typer
-from tiny import REAL_MODEL
+from drafters import QUICK, write_prompts
+from tiny import REAL_MODEL, reference
+from tiny_gguf import write_gguf
 
-from forerun import Engine, Recipe, Sampling, parts
+from forerun import Engine, Recipe, Sampling, _core, parts
 from forerun.cli.commands import app
 from forerun.cli.main import run
 from forerun.models.generation_rules import UNSUPPORTED, GenerationRules
@@ -160,6 +163,45 @@ def test_every_part_and_setting_is_listed():
         row = re.findall(rf"^\| [^|]*`{name}`[^|]* \|.*", RECIPES, re.MULTILINE)[-1]
         settings = set(inspect.signature(part).parameters).difference(LENT)
         assert settings <= set(re.findall(r"`(\w+)", row)), name
+
+
+def with_example_added(tmp_path, folder):
+    """The environment of a copy of the source, with the docs' example file in this folder and its registry line."""
+    page = (ROOT / "docs/extending.md").read_text()
+    ((code, name),) = re.findall(rf"```py\n(# src/forerun/nn/{folder}/(\w+)\.py\n.*?)```", page, re.DOTALL)
+    (entry,) = re.findall(rf'`("{name}:\w+")`', page)
+    package = shutil.copytree(ROOT / "src/forerun", tmp_path / "source/forerun")
+    shutil.copy(_core.__file__, package)
+    (package / "nn" / folder / f"{name}.py").write_text(code)
+    registry = package / "nn" / folder / "__init__.py"
+    registry.write_text(registry.read_text().replace("_REGISTRY = (", f"_REGISTRY = ({entry},"))
+    # Without site, an editable install cannot send the import back to the checkout.
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(package.parent), *sys.path])}
+
+
+def run_in(environment, *arguments):
+    command = [sys.executable, "-S", "-m", "forerun", *map(str, arguments), "--json"]
+    return json.loads(subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL))
+
+
+def test_the_example_family_follows_transformers_from_safetensors_and_gguf(tiny, tmp_path):
+    environment, folder = with_example_added(tmp_path, "families"), tiny(family="olmo2")
+    expected = reference(folder).generate(torch.tensor([list(b"abcdefgh")]), max_new_tokens=30, min_new_tokens=30)
+    options = ["abcdefgh", "--raw", "--backend", "native", "--temperature", 0, "--min-tokens", 30, "--max-tokens", 30]
+    for model in (folder, write_gguf(folder, tmp_path / "model.gguf")):
+        assert run_in(environment, "generate", "--model", model, *options)["token_ids"] == expected[0, 8:].tolist()
+
+
+def test_the_example_drafter_trains_and_drafts(deep, tmp_path):
+    environment = with_example_added(tmp_path, "drafters")
+    prompts = write_prompts(tmp_path / "prompts.txt")
+    run_in(
+        environment, "train", "mixer", "--model", deep, "--prompts", prompts, *QUICK, "--steps", 60, "--out", "mixer"
+    )
+    options = ["generate", "abc def?", "--model", deep, "--temperature", 0, "--min-tokens", 60, "--max-tokens", 60]
+    drafted = run_in(environment, *options, "--speculate", "mixer", "--draft", "mixer")
+    assert drafted["token_ids"] == run_in(environment, *options, "--speculate", "off")["token_ids"]
+    assert drafted["stats"]["accepted"] > 10
 
 
 def test_the_new_parts_are_short_and_pass_the_audit(forerun, tmp_path):

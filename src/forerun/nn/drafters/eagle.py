@@ -56,7 +56,7 @@ class Eagle(Network):
     def recognises(cls, config: Mapping[str, Any], tensors: Collection[str]) -> bool:
         """EAGLE's own config is that of any Llama with one layer, so there only its tensors tell."""
         is_named = "eagle_config" in config or re.search("eagle", str(config.get("architectures")), re.IGNORECASE)
-        return bool(is_named) or "fc.weight" in tensors
+        return bool(is_named) or (config.get("num_hidden_layers") == 1 and "fc.weight" in tensors)
 
     @classmethod
     def new_config(cls, design: Design) -> dict[str, Any]:
