@@ -202,7 +202,7 @@ def test_an_interrupt_anywhere_leaves_the_engine_sound(target, draft, recipe):
     expected = Engine(target, plain_form(find_recipe(recipe)), draft).generate(PROMPT, SEEDED)
     countdown, place = 0, ""
     places = [INTERRUPTED[recipe], "backend.py", "sampler.py", "request.py"]
-    places += ["pages.py", "prefixes.py", "run_queue.py"]
+    places += ["caches.py", "prefixes.py", "run_queue.py"]
 
     def interrupt(frame, event, argument):
         nonlocal countdown

@@ -1,7 +1,9 @@
 """Forks, and state that does not grow with the text."""
 
+import itertools
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +67,66 @@ def test_a_scratch_fork_gives_way_and_leaves_nothing_in_the_prefix_cache(target)
     assert logits.tobytes() == chain_logits(load_target(target), TEXT[:40])[30:].tobytes()
 
 
+def interrupts_at_each_line(action):
+    """Stops `action` at each line of the page pool in turn. Like a notebook, it keeps the traceback meanwhile."""
+    for line in itertools.count(1):
+        lines = itertools.count(1)
+
+        def interrupt(frame, event, argument, lines=lines, line=line):
+            if "backends/state" not in frame.f_code.co_filename:
+                return None
+            if next(lines) == line:
+                raise KeyboardInterrupt
+            return interrupt
+
+        sys.settrace(interrupt)
+        try:
+            action()
+            return
+        except KeyboardInterrupt:
+            sys.settrace(None)
+            yield
+        finally:
+            sys.settrace(None)
+
+
+def test_an_interrupted_open_offers_no_page_that_it_has_not_copied(target):
+    backend = load_target(target, memory="4MB")
+    expected = chain_logits(load_target(target), TEXT[:12])[10:].tobytes()
+    backend.close(cache_of(backend, TEXT[:10]))
+    for _ in interrupts_at_each_line(lambda: backend.open(TEXT[:10])):
+        cache = backend.open(TEXT[:10])
+        ((logits, _),) = backend.forward([chain_rows(cache, TEXT[10:12], 2)])
+        assert logits.tobytes() == expected
+        backend.close(cache)
+        others = [backend.open(()) for _ in range(3)]  # these overwrite the copies in the free pages
+        backend.forward([chain_rows(other, [7] * 10) for other in others])
+        for other in others:
+            backend.close(other)
+
+
+def test_an_interrupted_scratch_fork_gives_way():
+    caches = PagedCaches(2, 4)
+    source = caches.open(())
+    caches.begin_pass([rows := chain_rows(source, [1, 2])])
+    caches.add_pending(rows)
+    caches.commit(source, [1, 2])
+    for _ in interrupts_at_each_line(lambda: caches.fork(source, scratch=True)):
+        assert caches.reserve(source, 6)
+        caches.drop_pending(source)
+
+
+def test_a_pass_takes_its_drafts_pages_before_any_of_the_prefix_cache(target):
+    backend = load_target(target, memory="200kB")
+    earlier = [7] * 32 * (backend.total_pages - 2)
+    backend.close(cache_of(backend, earlier))
+    source = cache_of(backend, TEXT[:32])
+    scratch = backend.fork(source, scratch=True)
+    backend.forward([chain_rows(scratch, [1, 2])], PassSpec(view=View(frozenset([1]))))
+    continued(backend, source, [1, 2])
+    assert backend.reusable(earlier) == len(earlier) > 0
+
+
 def test_a_view_leaves_no_nodes_in_an_ordinary_cache(target):
     backend = load_target(target)
     cache = cache_of(backend, TEXT[:9])
@@ -93,7 +155,7 @@ class Recurrence(LayerState):
         return len(prefix.tokens) // 5 * 5
 
     def fork(self, source, fork):
-        if fork.tokens:
+        if source.tokens:
             state = self.pages[source.fixed_pages[0]] if source.is_open else self.snapshots[tuple(source.tokens)]
             self.pages[fork.fixed_pages[0]] = state
 

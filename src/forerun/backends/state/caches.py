@@ -79,8 +79,8 @@ class PagedCaches:
             return True
         pages = self._take_pages(for_tokens + fixed)
         if pages is None and not cache.is_scratch:
-            for other in list(self._open):
-                self._close_scratch_forks(other)
+            for scratch in [other for other in self._open if other.is_scratch]:
+                self.close(scratch)
             pages = self._take_pages(for_tokens + fixed)
         if pages is None:
             return False
@@ -123,6 +123,8 @@ class PagedCaches:
 
     def begin_pass(self, work: Sequence[Rows]) -> None:
         """Reserves room for the items' nodes, or raises EngineError."""
+        for item in work:  # first, so that their pages serve before any is evicted from the prefix cache
+            self._close_scratch_forks(item.cache)
         if not all(self.reserve(item.cache, len(item.tokens)) for item in work):
             raise EngineError("the cache is full: raise memory")
 
@@ -131,7 +133,6 @@ class PagedCaches:
         cache = item.cache
         pending = [*cache.pending_tokens, *item.tokens], [*cache.pending_parents, *item.parents]
         cache.pending_tokens, cache.pending_parents = pending
-        self._close_scratch_forks(cache)
 
     def drop_pending(self, cache: Cache) -> None:
         cache.pending_tokens, cache.pending_parents = [], []
@@ -157,9 +158,10 @@ class PagedCaches:
         if not self.reserve(fork, len(source.tokens) - shared_tokens):
             del self._open[fork]
             return None
-        fork.tokens += source.tokens[shared_tokens:]
         for state in self._states:
             state.fork(source, fork)
+        # Last, since `_match` takes an open cache's tokens to mean that its pages hold them.
+        fork.tokens += source.tokens[shared_tokens:]
         return fork
 
     def _take_pages(self, wanted: int) -> list[int] | None:

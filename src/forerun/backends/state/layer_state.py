@@ -28,7 +28,10 @@ class LayerState(ABC):
 
     @abstractmethod
     def fork(self, source: Cache, fork: Cache) -> None:
-        """Gives a new cache the state of `source`'s committed tokens. It has its pages, and some are `source`'s."""
+        """Gives a new cache the state of `source`'s committed tokens.
+
+        It has its pages, some of which are `source`'s. It gets the last of its tokens afterwards.
+        """
 
     def resumable(self, prefix: Cache) -> int:
         """How many of a cached prefix's tokens it can fork from. A recurrent layer can only where it has a snapshot."""
