@@ -42,8 +42,8 @@ def main() -> None:
             tokens = exact.model.tokenizer.encode(text)[: options.length]
             peer.reset()
             peer.eval(tokens)
-            truth = log_law(own_logits(exact.target, tokens))
-            rivals = own_logits(packed.target, tokens), peer.scores[: len(tokens)]
+            truth = log_law(own_logits(exact.load_target(), tokens))
+            rivals = own_logits(packed.load_target(), tokens), peer.scores[: len(tokens)]
             divergences.append([(np.exp(truth) * (truth - log_law(logits))).sum(axis=1).mean() for logits in rivals])
         ours, theirs = np.mean(divergences, axis=0)
         print(f"{file}: Forerun {ours:.5f}, llama.cpp {theirs:.5f} nats a token", flush=True)

@@ -54,6 +54,7 @@ def load_pairs(plan: Plan) -> list[Pair]:
 def read_pairs(session: Session, pairs: Sequence[Pair], until: float) -> tuple[list[DecisionData], list[DecisionData]]:
     """Every token of the right answer is sound, and the first at which the wrong one differs is a fault."""
     models, learned, held_out = session.models, list[DecisionData](), list[DecisionData]()
+    models.load_target()
     tokenizer = models.model.tokenizer
     for number, (question, right, wrong) in enumerate(pairs[: session.plan.answers]):
         if session.work.seconds > until and learned and not session.plan.answers:
