@@ -14,6 +14,7 @@ import pytest
 import sentencepiece
 from engines import load_target
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
 from serving import HELLO
 from tiny import FAMILIES, REAL_MODEL, chain_logits, of_family, reference, reference_logits, result
 from tiny_gguf import Type, quantised, write_gguf
@@ -47,6 +48,23 @@ def test_each_family_matches_transformers(tiny, tmp_path, name):
     folder = of_family(tiny, name)
     logits = chain_logits(load_target(write_gguf(folder, tmp_path / "model.gguf")), TOKENS)
     np.testing.assert_allclose(logits, reference_logits(reference(folder), TOKENS), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["Gemma 2", "Gemma 3"])
+def test_a_family_that_is_usually_tied_may_have_a_head(tiny, tmp_path, name):
+    folder = shutil.copytree(of_family(tiny, name), tmp_path / "untied")
+    expected = reference_logits(reference(of_family(tiny, name)), TOKENS)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = -tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    logits = chain_logits(load_target(write_gguf(folder, tmp_path / "model.gguf")), TOKENS)
+    np.testing.assert_allclose(logits, -expected, atol=1e-3)
+
+
+def test_granites_pre_tokenizer_takes_digits_one_at_a_time():
+    tokens = ["1", "2", "a", "12", "aa"]
+    tokenizer = tokenizer_of(model="gpt2", pre="refact", tokens=tokens, token_type=[1] * 5, merges=["1 2", "a a"])
+    assert tokenizer.encode("aa12") == [4, 0, 1]
 
 
 @pytest.mark.parametrize(

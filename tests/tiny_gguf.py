@@ -43,7 +43,7 @@ def write_gguf(folder, path, kinds=(Type.F32,), dequantised=None, tensors_in_a_f
     names, rng = gguf.get_tensor_name_map(number, config["num_hidden_layers"]), np.random.default_rng(0)
     tensors, matrices = load_file(folder / "model.safetensors"), 0
     for key, values in sorted(tensors.items()):
-        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        name = "output.weight" if key == "lm_head.weight" else names.get_name(key, try_suffixes=(".weight", ".bias"))
         order = np.arange(len(values))
         if architecture in ("llama", "smollm3", "granite") and name.split(".")[-2] in ("attn_q", "attn_k"):
             order = order.reshape(-1, 2, head_dim // 2).swapaxes(1, 2).reshape(-1)

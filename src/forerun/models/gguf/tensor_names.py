@@ -36,7 +36,8 @@ def _weights_by_gguf_name(architecture: str, decoder: Decoder) -> dict[str, Weig
 
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, len(decoder.layers))
-    return {names.get_name(weight.name, (".weight", ".bias")): weight for weight in decoder.find(Weight)}
+    weights = {names.get_name(weight.name, (".weight", ".bias")): weight for weight in decoder.find(Weight)}
+    return weights | {"output.weight": decoder.head.weight}  # the package lists no head for Gemma 2
 
 
 def _unfused(tensors: Mapping[str, Tensor], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Tensor]]:

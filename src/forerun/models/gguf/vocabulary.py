@@ -68,7 +68,7 @@ TEKKEN_WORDS, _GPT4O = (
 )
 _WORD_PATTERNS = {
     "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact")},
     "tekken": [TEKKEN_WORDS],
     "gpt-4o": [_GPT4O],
     **{name: [_LLAMA3] for name in ("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx")},
