@@ -311,9 +311,7 @@ def test_the_first_token_does_not_wait_for_the_draft_model(target, draft, recipe
 
 def test_explain_gives_costs_and_reasons(forerun, draft):
     printed = forerun("generate", "x", "--draft", draft, "--min-tokens", 30, "--max-tokens", 30, "--explain").err
-    assert all(
-        words in printed for words in ("A pass of 1, 2, 4", "Drafting paid in", "draft-model costs", "of the steps: ")
-    )
+    assert all(words in printed for words in ("A pass of 1, 2, 4", "Drafted in", "draft-model costs", "of the steps: "))
 
 
 class ForEachRequest(Source):

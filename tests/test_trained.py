@@ -18,6 +18,7 @@ from drafters import (
     edit_json,
     logits_in_the_engine,
     states_by_transformers,
+    train,
 )
 from engines import (
     add_requests,
@@ -41,6 +42,10 @@ from forerun.drafting.growth.thompson import Thompson
 from forerun.drafting.trained.source import Trained
 from forerun.drafting.trained.state_buffer import StateBuffer
 from forerun.nn.drafters import NETWORKS
+from forerun.nn.drafters.base import Network, Training
+from forerun.nn.drafters.layer import Layers, new_layer_config
+from forerun.nn.layers import Linear
+from forerun.nn.settings import Settings
 from forerun.recipes.named.method import best_first, chain, part
 from forerun.training.students.starts import continued_student
 
@@ -268,3 +273,46 @@ def test_thompson_sampling_follows_acceptance():
             drafter.observe(Step([Outcome(request, tree, None, length)], 1.0, 0.0))
         lengths.append(np.mean([drafter.length_for(request) for _ in range(50)]))
     assert lengths[0] > 7 and lengths[1] < 1.2
+
+
+class Attentive(Network):
+    """As a newcomer might write it: with no write_context of its own, and a step that looks at the depth."""
+
+    kind = "attentive"
+    training = Training(unroll_depth=3)
+
+    def __init__(self, settings, tensors, target, window):
+        super().__init__(settings, tensors, target, window)
+        self.taps, self.width = settings["taps"], target.width
+        self.fc = Linear("fc", 2 * self.width, self.width)
+        self.attention = Layers(Settings(settings, model_type="llama"), window).attention(0)
+
+    @classmethod
+    def recognises(cls, config, tensors):
+        return config.get("model_type") == "attentive"
+
+    @classmethod
+    def new_config(cls, design):
+        return {**new_layer_config(design), "model_type": "attentive", "taps": [design.target.final]}
+
+    def step(self, ops, state, depth):
+        x = self.fc(ops, ops.concat(state * (1 + depth), self.embed(ops)))
+        return x - self.attention(ops, x)
+
+
+def test_a_network_with_the_default_hooks_drafts_as_it_trains(deep, tmp_path, monkeypatch):
+    monkeypatch.setitem(NETWORKS, "eagle3", Attentive)
+    monkeypatch.setattr("forerun.nn.drafters._CLASSES", [Attentive])
+    monkeypatch.setattr(Attentive, "kind", "eagle3")
+    folder = train("eagle3", deep, tmp_path / "out")
+    text, seen = logits_in_the_engine(deep, folder, 4)
+    models = open_models(deep, draft=folder)
+    models.load_target()
+    student = continued_student(models.named_draft.trained, models.model, models.loader, torch.empty(0))
+    with torch.no_grad():
+        rounds = student.unroll(batch_of(text, states_by_transformers(deep, text)[-1]), 4)
+    seen = {(root, depth): logits for (root, depth), logits in seen.items() if root + depth < len(text) - 1}
+    assert_logits_match(seen, lambda root, depth: rounds[depth].logits[root - len(PROMPT)])
+    edit_json(folder / "config.json", taps=[-1])
+    with pytest.raises(ForerunError, match="taps must rise"):
+        Engine(deep, "auto", folder)

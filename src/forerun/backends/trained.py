@@ -57,8 +57,7 @@ class TrainedBackend(PagedCaches, ABC):
 
     def step(self, work: Sequence[Rows], inputs: Floats | None, depth: int) -> tuple[Floats, Floats]:
         """The state of each row that is an output, and its logits over the drafter's vocabulary."""
-        job = Job(depth if self.network.differs_by_depth else min(depth, 1))
-        states, logits = self._run(job, work, inputs)
+        states, logits = self._run(Job(self.network.step_depth(depth)), work, inputs)
         for item in work:
             self.add_pending(item)
         return states, logits

@@ -107,7 +107,7 @@ class Part:
     """Whether `observe_prompt` should be called. The prefill then computes logits at every token."""
 
     needs_states: Sequence[int] = ()
-    """The target's hidden states that `observe_states` should get, by the back ends' numbers."""
+    """The target's hidden states that `observe_states` should get, numbered as in `backends.base.PassSpec`."""
 
     def start(self) -> None:
         """Called once for each part, when the target has loaded."""

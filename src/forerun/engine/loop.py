@@ -96,7 +96,7 @@ class Loop:
             tables.trim()
 
     def _plan(self, only: Request | None) -> list[Scheduled]:
-        """Chooses the requests, with each one's token budget. It may pre-empt others."""
+        """Schedules the requests, with a token budget for each. It may pre-empt others."""
         self.settle()
         chosen = self.run_queue.next_batch()
         now = self._clock()
@@ -149,7 +149,8 @@ class Loop:
                 self._show_states(item, outcome)
                 if outcome:
                     outcomes.append(outcome)
-        only_had_trees = len(outcomes) == sum(item.text_rows for item in batch)
+        # The pass's time tells the drafter what trees cost only if the pass had no prefill and no other requests.
+        only_had_trees = all(item.request.speculates and item.reaches_root and item.text_rows == 1 for item in batch)
         self.drafter.observe(Step(outcomes, pass_seconds if only_had_trees else None, draft_seconds))
         self.settle()
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from forerun.nn.rope import Rope
 
 Array = Any
-"""[rows, width], with a row for each token of the pass. It has `+`, `*`, `shape` and slices of columns."""
+"""[rows, width], with a row for each token of the pass. It has `+`, `-`, `*`, `shape` and slices of columns."""
 
 Activation = Literal["silu", "gelu"]
 """Of a gated MLP, where GELU is the approximation by tanh."""

@@ -171,7 +171,7 @@ def _reason_for_skipping(search: Search, ready: list[bool]) -> str:
         return "skipped: prefilling the text so far would cost more than it saves"
     if search.site(search.picks[0]).miss_chance < 0.5:
         return "skipped: a table was sure enough"
-    return "skipped: right too seldom for its cost"
+    return "skipped: it costs more time than it saves"
 
 
 def _ready(model: ModelStats, search: Search, backlogs: Backlogs) -> list[bool]:

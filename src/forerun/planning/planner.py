@@ -7,7 +7,8 @@ The rule: a draft token is verified when its expected gain exceeds its marginal 
 
 For example, if a row adds 2 ms and the engine has been giving 50 tokens a second, a row costs 0.1 tokens, and a guess
 is verified if it is more than 10% likely to be accepted. Rows get dearer as the batch grows, so drafts shrink under
-load. The same rule decides whether a source is worth the time that it takes to query.
+load. In an easy stretch, where this step promises a higher rate than the recent one, that rate sets the cost.
+The same rule decides whether a source is worth the time that it takes to query.
 
 There are two kinds of source. A *table* looks its guesses up, one node at a time (suffix matching, token recycling).
 A *model* runs a network, and guesses at many nodes in one step (a draft model, a trained drafter, a view).
@@ -60,7 +61,7 @@ _EXPLAINED_ROWS = (1, 2, 4, 8, 16)
 
 
 class Planner(Drafter):
-    """Maximises a step's expected tokens, less the tokens that its time would have given at the recent rate."""
+    """The drafter behind `auto`. The module's docstring has its rule."""
 
     def __init__(self, resources: Resources, sources: list[Source]) -> None:
         if len({source.name for source in sources}) < len(sources):
@@ -160,7 +161,7 @@ class Planner(Drafter):
         milliseconds = ", ".join(f"{costs.seconds(rows, 0) * 1e3:.1f}" for rows in _EXPLAINED_ROWS)
         lines = [
             f"A pass of {sizes} rows costs about {milliseconds} ms, from {costs.timings} timings.",
-            f"Drafting paid in {self._steps - self._plain_steps} of {self._steps} steps, "
+            f"Drafted in {self._steps - self._plain_steps} of {self._steps} steps, "
             f"with {self._rows / max(1, self._steps):.1f} rows a pass.",
         ]
         for stats in self._stats:
@@ -206,7 +207,7 @@ class Planner(Drafter):
                 table.exploration_budget -= table.query_seconds
                 search.query([table], [Pick.root(sequence)])
             else:
-                table.decisions["rested: right too seldom for its cost"] += 1
+                table.decisions["rested: it costs more time than it saves"] += 1
 
     def _a_table_is_sure(self, request: DraftRequest) -> bool:
         if request.depth_limit <= 0:

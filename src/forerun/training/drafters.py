@@ -152,7 +152,7 @@ class DrafterRun:
         refers = kind == "learn" and "adaspec" in plan.objectives
         reference = self._start("reference").student if refers else None
         student = self._new_student()
-        if plan.depth and plan.architecture in ("eagle", "eagle3"):  # the others have it in their shape
+        if plan.depth:
             student.rounds = plan.depth
         objective = Objective(student, plan.objectives, reference)
         trainer = Trainer(session.accelerator, objective, plan.learning_rate)

@@ -39,6 +39,9 @@ class Value:
     def __add__(self, other: "Value") -> "Value":
         return self.tracer.record("add", (self, other), self.width)
 
+    def __sub__(self, other: "Value") -> "Value":
+        return self + other * -1
+
     def __mul__(self, other: "Value | float") -> "Value":
         if isinstance(other, Value):
             return self.tracer.record("times", (self, other), self.width)

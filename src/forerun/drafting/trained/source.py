@@ -27,7 +27,7 @@ from forerun.tree import Branch, Floats
 
 # Writing a position's KV takes about this share of a row that guesses.
 _PREFILL_SHARE = 0.1
-# So few positions ride in the root's step for less than a call of their own would cost.
+# Up to this many uncached positions join the root's call, which costs less than a call of their own.
 _MOST_WITH_ROOT = 8
 
 
@@ -58,7 +58,7 @@ class Trained(Source):
         self.goes_stepwise = network.block == 1
         self._attends = bool(network.slots)
         # As in EAGLE, a position's states go with the next token, so the root's row is the last row of the context.
-        self._root_is_context = self._attends and network.shift == 1
+        self._root_is_context = self._attends and network.token_offset == 1
         self._vocabulary = self._drafter.vocabulary.astype(np.uint32)
         self._progress: dict[DraftRequest, Progress] = {}
 
@@ -139,7 +139,9 @@ class Trained(Source):
         if node is None:
             return Guesses()
         sampler = query.request.sampler
-        if sampler.keeps_the_order and (sampler.greedy or not self.samples):  # then its own vocabulary will do
+        if sampler.keeps_the_order and (
+            sampler.greedy or not self.samples
+        ):  # no need for the target's whole vocabulary
             places, chances = _core.likeliest(sampler.scores_of(self._vocabulary, node.logits, query.branch), count)
             return Guesses(self._vocabulary[places].tolist(), chances)
         return guesses_from(self._by_target_id(node.logits, query), query, count, self.samples)
@@ -159,12 +161,12 @@ class Trained(Source):
             progress.cache = self._open(request, progress.unread)
         self._commit_context(progress)
         unread = progress.unread
-        shift = self._network.shift
+        token_offset = self._network.token_offset
         if self._attends and unread.count > (_MOST_WITH_ROOT if self._root_is_context else 0):
             if not self.backend.reserve(progress.cache, unread.count):
                 return False
-            first, states = unread.take(leaving=shift)
-            self.backend.prefill(progress.cache, request.tokens[first + shift : unread.end], states)
+            first, states = unread.take(leaving=token_offset)
+            self.backend.prefill(progress.cache, request.tokens[first + token_offset : unread.end], states)
         progress.length = len(request.tokens)
         return True
 
@@ -182,9 +184,9 @@ class Trained(Source):
         """
         if not self._attends:
             return Cache()
-        shift = self._network.shift
-        cache = self.backend.open(request.tokens[shift : unread.first + shift], request.owner)
-        if shift and len(cache.tokens) == unread.first - 1:  # the last shared state went with another token
+        token_offset = self._network.token_offset
+        cache = self.backend.open(request.tokens[token_offset : unread.first + token_offset], request.owner)
+        if token_offset and len(cache.tokens) == unread.first - 1:  # the last shared state went with another token
             unread.repeat_first()
         return cache
 

@@ -80,6 +80,7 @@ class TrainedDrafter:
             if self._arrays.setdefault(kind.usual_name(name), array) is not array:
                 raise ForerunError(f"it holds {kind.usual_name(name)} under two names")
         self.network = kind(Settings(self.config), list(self._arrays), self._target.dimensions, self.window)
+        self.network.check_taps()
         for name, stand_in in self.network.stand_ins().items():
             if stand_in in self._arrays:
                 self._arrays.setdefault(name, self._arrays[stand_in])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.errors import ForerunError
 from forerun.nn.decoder import HEAD, Dimensions
 from forerun.nn.layers import Embedding, Head, Module
 from forerun.nn.ops import Array, KvSlot, Ops, Weight
@@ -47,7 +48,7 @@ class Training:
 
     options: tuple[str, ...] = ("depth",)  # which of --depth and --layers it takes
     objectives: tuple[str, ...] = ()  # that it takes, beside the divergences and adaspec
-    steps: int | None = None  # how many guesses deep it is unrolled; None is its whole depth
+    unroll_depth: int | None = None  # how many guesses deep it learns, without --depth; None is its whole depth
     learns_head: bool = False  # otherwise it goes through the target's
     learns_embeddings: bool = False  # likewise
     predicts_states: bool = False  # its state is also trained to match the target's next one
@@ -63,6 +64,12 @@ class Network(Module, ABC):
     row is a `step` from its parent's state, and gives the next. A network with attention also sees the KV that
     `write_context` has left of the earlier positions.
 
+    Most networks keep the defaults of the last five attributes. These do not:
+
+        Medusa, Hydra, MLP speculator   differs_by_depth, and for Medusa ignores_guesses
+        Kangaroo, EESD                  exits_early, token_offset = 0
+        DFlash                          block > 1, ignores_guesses, token_offset = 0
+
     Weights are stored and trained in the order of the attributes that hold them.
     """
 
@@ -73,15 +80,15 @@ class Network(Module, ABC):
     speculators_type: ClassVar[str | None] = None  # in the format of vLLM's speculators package
     spare_tensors: ClassVar[str] = ""  # matches those that a checkpoint may hold without their being used
 
-    taps: Sequence[int]  # the target's hidden states that it reads, rising
-    width: int  # of what its heads take
+    taps: Sequence[int]  # the target's hidden states that it reads, rising, by the numbers of `Dimensions`
+    width: int  # its hidden size: of its embeddings, and of what its heads take
     depth = DEEPEST
     tables: Sequence[str] = ()  # of embeddings, which a checkpoint may have in place of the target's
-    shift = 1  # a position's hidden states go with the token this far on
+    token_offset = 1  # the hidden states at position i go with token i + token_offset
     block = 1  # rows of the root's step. With more than one, that step gives every guess.
     exits_early = False  # each row starts from the target's hidden states of its own token, not from its parent's row
     ignores_guesses = False  # its guesses at one depth do not depend on those before
-    differs_by_depth = False  # each depth has weights of its own
+    differs_by_depth = False  # otherwise `step` is told only whether a row is the root
 
     def __init__(self, settings: Settings, tensors: Collection[str], target: Dimensions, window: int) -> None:
         """Raises ForerunError if the config is wrong, or does not fit the target.
@@ -103,14 +110,22 @@ class Network(Module, ABC):
 
     @abstractmethod
     def step(self, ops: Ops, state: Array, depth: int) -> Array:
-        """Each row's state, from its parent's and its own token. The root is at depth 0."""
+        """Each row's state, from its parent's and its own token. The root is at depth 0.
+
+        Unless the network `differs_by_depth`, every other row is at depth 1.
+        """
 
     def fuse(self, ops: Ops, states: Array) -> Array:
         """The state that a root starts from, given the tapped hidden states side by side."""
         return states
 
     def write_context(self, ops: Ops, fused: Array) -> None:
-        """Writes the KV of positions that give no guess."""
+        """Writes the KV of positions that give no guess.
+
+        Override it to save work. With a `token_offset` of 1 it must write just what the root's `step` would, since the
+        engine uses either for a position.
+        """
+        self.step(ops, fused, 0)
 
     def read_out(self, ops: Ops, state: Array, depth: int) -> Array:
         """What the head takes."""
@@ -123,6 +138,15 @@ class Network(Module, ABC):
     def block_of(self, root: int) -> list[int]:
         """The tokens of the root's step. The last `depth` rows of a block give its guesses."""
         return [root]
+
+    def step_depth(self, depth: int) -> int:
+        """What `step` is told of a row's true depth. Depths that are told alike can share a call."""
+        return depth if self.differs_by_depth else min(depth, 1)
+
+    def check_taps(self) -> None:
+        taps = list(self.taps)
+        if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] > self.target.final:
+            raise ForerunError(f"its taps must rise, from 0 to {self.target.final} at most, and they are {taps}")
 
     def embed(self, ops: Ops, table: str = EMBEDDINGS) -> Array:
         """Each row's token, from the target's embeddings unless the checkpoint has this table."""
@@ -163,7 +187,7 @@ class Network(Module, ABC):
 
     @cached_property
     def slots(self) -> tuple[KvSlot, ...]:
-        """None, for a network without attention."""
+        """Empty for a network without attention."""
         return tuple(self.find(KvSlot))
 
     @property

@@ -26,7 +26,7 @@ class DFlash(Network):
     training = Training(options=("depth", "layers"), works_in_targets_space=False)
     speculators_type = "dflash"
     tables = (EMBEDDINGS,)
-    shift = 0
+    token_offset = 0
     ignores_guesses = True
 
     def __init__(self, settings: Settings, tensors: Collection[str], target: Dimensions, window: int) -> None:

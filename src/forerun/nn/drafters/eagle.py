@@ -27,7 +27,7 @@ class Eagle(Network):
         "EAGLE, Li et al., 2024",
         "The tree is grown by confidence, where the paper's is fixed.",
     )
-    training = Training(objectives=("hass", "fspad", "coral", "griffin"), steps=1, predicts_states=True)
+    training = Training(objectives=("hass", "fspad", "coral", "griffin"), unroll_depth=1, predicts_states=True)
     tables = (EMBEDDINGS,)
 
     def __init__(self, settings: Settings, tensors: Collection[str], target: Dimensions, window: int) -> None:
@@ -67,7 +67,7 @@ class Eagle(Network):
 
     def write_context(self, ops: Ops, fused: Array) -> None:
         if self.later_layers:
-            self.step(ops, fused, 0)
+            super().write_context(ops, fused)
         else:
             self.attention.write_kv(ops, self._layer_input(ops, fused))
 

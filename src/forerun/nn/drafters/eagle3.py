@@ -25,7 +25,7 @@ class Eagle3(Network):
 
     kind = "eagle3"
     description = Description("8 nodes from a layer over three fused states", "EAGLE-3, Li et al., 2025")
-    training = Training(objectives=("coral", "griffin"), steps=3, learns_head=True, works_in_targets_space=False)
+    training = Training(objectives=("coral", "griffin"), unroll_depth=3, learns_head=True, works_in_targets_space=False)
     speculators_type = "eagle3"
     tables = (EMBEDDINGS,)
 
@@ -84,7 +84,7 @@ class Eagle3(Network):
 
     def write_context(self, ops: Ops, fused: Array) -> None:
         if self.later_layers:
-            self.step(ops, fused, 0)
+            super().write_context(ops, fused)
         else:
             self.attention.write_kv(ops, self._token_and_state(ops, fused))
 

@@ -21,8 +21,8 @@ class Kangaroo(Network):
         "On PyTorch the early layers are computed twice.",
     )
     growth: ClassVar[Mapping[str, Any]] = {"part": "chain", "length": 6, "confidence": 0.6}
-    training = Training(options=("layers",), steps=1)
-    shift = 0
+    training = Training(options=("layers",), unroll_depth=1)
+    token_offset = 0
     exits_early = True
 
     has_mlp: ClassVar[bool] = False

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from forerun.nn.ops import Weight
 from forerun.training.batches import Batch
 from forerun.training.optimiser import ScaledMuon
 from forerun.training.students.base import Moments, Round, Student
-from forerun.training.students.unrolled import ContextKv, RootsKv
+from forerun.training.students.unrolled import ContextKv, ContextWritten, RootsKv
 
 _REPORTED_DEPTH = 4
 _VECTOR_RATE = 2  # norms and biases learn this many times as fast as matrices
@@ -98,7 +99,7 @@ class NetworkStudent(Student):
         self._moments: Moments | None = None
 
         self.depth = min(network.depth, _REPORTED_DEPTH)
-        self.rounds = training.steps or network.depth
+        self.rounds = training.unroll_depth or network.depth
         self.stride = max(1, network.block // 2)
         self.predicts_states = training.predicts_states
         # The optimiser's share of a step grows with the width and falls with the rows.
@@ -107,16 +108,17 @@ class NetworkStudent(Student):
     def unroll(self, batch: Batch, rounds: int, detach: bool = False) -> list[Round]:
         network = self.network
         moments, self._moments = self._moments, None
-        context = ContextKv(batch)
+        context = ContextKv(network, batch)
         roots = RootsKv(network, batch, context)
 
         def ops_for(tokens: Tensor, kv: KvCache) -> TorchOps:
             return _FactoredOps(self.weights, tokens, kv, self.frozen, moments)
 
         if network.slots:
-            ops = ops_for(batch.next_tokens if network.shift else batch.tokens, context)
+            ops = ops_for(batch.next_tokens if network.token_offset else batch.tokens, context)
             fused = network.fuse(ops, batch.states)
-            network.write_context(ops, fused)
+            with suppress(ContextWritten):
+                network.write_context(ops, fused)
             state = fused[batch.roots - 1]
         else:
             state = network.fuse(ops_for(batch.tokens[batch.roots], roots), batch.states[batch.roots - 1])
@@ -129,14 +131,15 @@ class NetworkStudent(Student):
         for depth in range(rounds):
             rows, valid = batch.rows_at(depth)
             ops = ops_for(batch.tokens[rows], roots)
+            step_depth = network.step_depth(depth)
             if network.block > 1:
                 state = block[:, depth - network.depth]
             elif network.exits_early:
-                state = network.step(ops, fused[rows], depth)
+                state = network.step(ops, fused[rows], step_depth)
             else:
-                state = network.step(ops, state.detach() if detach and depth else state, depth)
+                state = network.step(ops, state.detach() if detach and depth else state, step_depth)
             roots.next_step()
-            results.append(Round(depth, rows, valid, network.logits(ops, state, depth), state))
+            results.append(Round(depth, rows, valid, network.logits(ops, state, step_depth), state))
         return results
 
     def watch_inputs(self) -> Moments:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.backends.choice import Loader
+from forerun.backends.native.tracer import Tracer
+from forerun.backends.trained import Job
 from forerun.errors import ForerunError
 from forerun.models.drafters.drafter import Lookup, TrainedDrafter
 from forerun.models.model import Model
@@ -47,7 +49,12 @@ def new_network(plan: Plan, target: Model) -> tuple[dict[str, Any], Network]:
     kind = NETWORKS[plan.architecture]
     design = Design(dimensions, target.context, vocabulary_size(plan, target), plan.depth, plan.layers, plan.objectives)
     config = kind.new_config(design)
-    return config, kind(Settings(config), (), dimensions, WINDOW)
+    network = kind(Settings(config), (), dimensions, WINDOW)
+    network.check_taps()
+    # An op that only PyTorch has should fail now, not after the training.
+    tracer = Tracer()
+    Job(0).run(network, tracer, tracer.input(len(network.taps) * dimensions.width))
+    return config, network
 
 
 def new_student(plan: Plan, target: Model, loader: Loader, examples: Sequence[Example], like: Tensor) -> NetworkStudent:
@@ -92,7 +99,7 @@ def continued_student(
 
 
 def check_can_learn(drafter: TrainedDrafter) -> None:
-    if drafter.network.shift and len(drafter.network.slots) > 1:
+    if drafter.network.token_offset and len(drafter.network.slots) > 1:
         raise ForerunError(f"{drafter.name} has several layers, and only an EAGLE of one can be trained")
 
 

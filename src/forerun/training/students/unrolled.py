@@ -12,10 +12,15 @@ from forerun.nn.ops import KvSlot, Scoring
 from forerun.training.batches import Batch
 
 
+class ContextWritten(Exception):
+    """Ends the pass over the context at its first attention, by when a network of one layer has written its KV."""
+
+
 class ContextKv:
     """For the pass over every position of the batch's texts, which only writes KV."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, network: Network, batch: Batch) -> None:
+        self._slots = network.slots
         self.positions = batch.positions
         self.written: dict[KvSlot, tuple[Tensor, Tensor]] = {}  # [rows, heads, head_dim]
 
@@ -23,7 +28,9 @@ class ContextKv:
         self.written[slot] = keys, values
 
     def attend(self, queries: Tensor, slot: KvSlot, scoring: Scoring) -> Tensor:
-        raise ForerunError("a drafter whose write_context attends cannot be trained")
+        if len(self.written) < len(self._slots):
+            raise ForerunError("a drafter whose later layers attend to the context cannot be trained")
+        raise ContextWritten
 
 
 class RootsKv:
@@ -33,7 +40,9 @@ class RootsKv:
         self._batch = batch
         self._block = network.block
         self._context = context
-        self._starts = batch.positions[batch.roots] - network.shift  # where the text ends and a root's own rows begin
+        self._starts = (
+            batch.positions[batch.roots] - network.token_offset
+        )  # where the text ends and a root's own rows begin
         self._by_root = self._starts[:, None] + torch.arange(network.block, device=self._starts.device)
         self._drafted: dict[KvSlot, tuple[Tensor, Tensor]] = {}  # [roots, rows of each root, heads, head_dim]
         self._context_by_head: dict[KvSlot, list[Tensor]] = {}
