@@ -11,7 +11,7 @@ import transformers
 from engines import load_target, open_models, target_of
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import VOCABULARY, byte_tokenizer, chain_logits
+from tiny import VOCABULARY, byte_tokenizer, chain_logits, result
 
 from forerun import Engine, ForerunError, Sampling
 from forerun.backends.base import PassSpec, View, chain_rows
@@ -57,7 +57,7 @@ def test_a_scratch_fork_gives_way_and_leaves_nothing_in_the_prefix_cache(target)
     backend = load_target(target, memory="100kB")
     source = cache_of(backend, TEXT[:30])
     scratch = backend.fork(source, scratch=True)
-    rows = 32 * (backend.total_pages - 1) - 30
+    rows = 32 * backend.total_pages - 30
     backend.forward([chain_rows(scratch, [7] * rows)], PassSpec(view=View(frozenset([1]))))
     backend.commit(scratch, [7] * rows)
     assert backend.free_pages == 0 and backend.fork(source, scratch=True) is None
@@ -65,6 +65,25 @@ def test_a_scratch_fork_gives_way_and_leaves_nothing_in_the_prefix_cache(target)
     logits = continued(backend, source, TEXT[30:40])
     assert not scratch.is_open
     assert logits.tobytes() == chain_logits(load_target(target), TEXT[:40])[30:].tobytes()
+
+
+def test_a_view_drafts_in_the_last_page_of_the_pool(target):
+    engine = Engine(target, "layerskip", memory="200kB")
+    prompt = (TEXT * 9)[: 32 * target_of(engine).total_pages - 30]
+    sampling = Sampling(seed=1, min_tokens=25, max_tokens=25)
+    output = engine.generate(prompt, sampling)
+    assert result(output) == result(Engine(target, "off").generate(prompt, sampling))
+    assert output.stats.drafted
+
+
+def test_two_scratch_forks_do_not_overwrite_each_other(target):
+    backend = load_target(target)
+    source = cache_of(backend, TEXT[:9])
+    forks = [backend.fork(source, scratch=True) for _ in range(2)]
+    for step in range(2):
+        for token, fork in enumerate(forks):
+            logits = continued(backend, fork, [token + step])
+            assert logits.tobytes() == chain_logits(backend, fork.tokens)[-1:].tobytes()
 
 
 def interrupts_at_each_line(action):
@@ -105,13 +124,14 @@ def test_an_interrupted_open_offers_no_page_that_it_has_not_copied(target):
             backend.close(other)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one lands in a closing generator
 def test_an_interrupted_scratch_fork_gives_way():
     caches = PagedCaches(2, 4)
     source = caches.open(())
     caches.begin_pass([rows := chain_rows(source, [1, 2])])
     caches.add_pending(rows)
     caches.commit(source, [1, 2])
-    for _ in interrupts_at_each_line(lambda: caches.fork(source, scratch=True)):
+    for _ in interrupts_at_each_line(lambda: (caches.fork(source, scratch=True), caches.fork(source, scratch=True))):
         assert caches.reserve(source, 6)
         caches.drop_pending(source)
 

@@ -147,9 +147,10 @@ class PagedCaches:
     def _fork(self, source: Cache, node: Node, scratch: bool = False) -> Cache | None:
         """`node` is the last of the source's pages that can be shared."""
         shared_tokens = node.depth * self.page_slots
+        borrows = scratch and self._can_lend_last_page(source)
         fork = Cache(
             tokens=source.tokens[:shared_tokens],
-            pages=source.pages[: node.depth],
+            pages=source.pages[: self._pages_for(len(source.tokens)) if borrows else node.depth],
             owner=source.owner,
             attachment=source.attachment,
             is_scratch=scratch,
@@ -163,6 +164,11 @@ class PagedCaches:
         # Last, since `_match` takes an open cache's tokens to mean that its pages hold them.
         fork.tokens += source.tokens[shared_tokens:]
         return fork
+
+    def _can_lend_last_page(self, cache: Cache) -> bool:
+        """One scratch fork at a time may write in its spare slots, so that drafting needs no free page."""
+        is_in_use = cache.pending_tokens or any(fork.is_open for fork in cache.scratch_forks)
+        return self._shares_pages and not is_in_use
 
     def _take_pages(self, wanted: int) -> list[int] | None:
         """Free ones first, and then those that the prefix cache used longest ago."""
