@@ -133,7 +133,7 @@ def test_the_page_has_three_kinds_of_chart_and_keeps_text_as_text(forerun, draft
 
 def test_without_matplotlib_the_page_has_its_tables(forerun, draft, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    printed = forerun("bench", "--draft", draft, "--speculate", "draft-model", "--ids", 1, "--max-tokens", 8)
+    printed = forerun("bench", "--draft", draft, "--speculate", "draft-model", "--ids", 1, "--no-passes")
     page = (tmp_path / "forerun-bench.html").read_text()
-    assert (page.count("<table"), page.count("<h2>"), page.count("<figure")) == (2, 2, 0)
+    assert (page.count("<table"), page.count("<h2>"), page.count("<figure")) == (1, 1, 0)
     assert printed.err.splitlines()[-1].endswith("install forerun[charts]")

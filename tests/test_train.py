@@ -208,15 +208,16 @@ def test_a_run_that_is_stopped_goes_on_to_the_same_weights(deep, trained, tmp_pa
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(examples, "_SHARD_SECONDS", 0)
-        patch.setattr("forerun.training.drafters._CHECKPOINT_SECONDS", 0)
-        patch.setattr("forerun.training.drafters._CHECKPOINT_RATIO", 0)
+        patch.setattr("forerun.training.learning._CHECKPOINT_SECONDS", 0)
+        patch.setattr("forerun.training.learning._CHECKPOINT_SPACING", 0)
         owner, name = (examples.ShardWriter, "add") if stop == "answering" else (trainer.Trainer, "step")
         patch.setattr(owner, name, stopping(getattr(owner, name), 7))
         train("eagle3", deep, tmp_path / "out")
     train("eagle3", deep, tmp_path / "out", "--seed", 1, status=2)
+    whole = tensors_of(trained("eagle3"))  # before steps are counted, in case it is not trained yet
     steps, step = [], trainer.Trainer.step
     monkeypatch.setattr(trainer.Trainer, "step", lambda *given: steps.append(1) or step(*given))
-    resumed, whole = tensors_of(train("eagle3", deep, tmp_path / "out")), tensors_of(trained("eagle3"))
+    resumed = tensors_of(train("eagle3", deep, tmp_path / "out"))
     assert len(steps) == (12 if stop == "answering" else 5)
     assert all(torch.equal(resumed[name], whole[name]) for name in whole)
 

@@ -73,7 +73,7 @@ def write_unfinished_run():
 
     with (
         mock.patch.object(Trainer, "step", stop_midway),
-        mock.patch.multiple("forerun.training.drafters", _CHECKPOINT_SECONDS=0, _CHECKPOINT_RATIO=0),
+        mock.patch.multiple("forerun.training.learning", _CHECKPOINT_SECONDS=0, _CHECKPOINT_SPACING=0),
         contextlib.suppress(SystemExit),
     ):
         forerun("train", "eagle3", *TRAINING, "--out", "unfinished")

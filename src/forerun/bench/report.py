@@ -38,10 +38,10 @@ class Setup:
 @dataclass(frozen=True)
 class Report:
     setup: Setup
-    measurements: list[Measurement]
-    passes: PassReport | None
-    notes: list[str]
-    explanations: dict[str, list[str]]  # by recipe
+    measurements: list[Measurement] = field(default_factory=list)
+    passes: PassReport | None = None
+    notes: list[str] = field(default_factory=list)
+    explanations: dict[str, list[str]] = field(default_factory=dict)  # by recipe
     load: list[LoadPoint] = field(default_factory=list)
     quality: list[Quality] = field(default_factory=list)
     acceptance: list[Acceptance] = field(default_factory=list)

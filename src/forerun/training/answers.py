@@ -4,6 +4,7 @@ import logging
 import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,13 @@ from forerun.training.examples import DecisionData, Example, Keep
 from forerun.training.plan import Plan
 from forerun.verifying.base import Verifier
 
-_MOST_HELD_OUT = 24
-_HELD_OUT_EVERY = 8
-# Hotter than most use, since a drafter learns more from varied text. The labels are the raw laws in any case.
+_MOST_HELD_OUT = 24  # prompts
+_PROMPTS_PER_HELD_OUT = 10
+_HELD_OUT_EVERY = 8  # answers, until each held-out prompt has had one
+# Hotter than most use, since a drafter learns more from varied text. The labels are the raw distributions in any case.
 _TEMPERATURE = 0.8
-_LEAST_TRIED = 64
+_SAMPLED_EVERY = 3  # of a decision head's answers; the others are greedy
+_LEAST_TRIED = 64  # prompts, before a run with no answers gives up
 _WORTH_KEEPING = 16  # tokens of an answer that is cut short
 
 log = logging.getLogger("forerun")
@@ -40,10 +43,11 @@ class Prompts:
         distinct = list({repr(question.conversation()): question for question in questions}.values())
         if len(distinct) < 2:
             raise ForerunError(f"{plan.prompts} has one prompt: give more, so that some can be held out")
-        self.checksum = zlib.crc32(ascii([own.conversation() for own in distinct]).encode())
+        self.checksum = zlib.crc32(ascii([question.conversation() for question in distinct]).encode())
         random.Random(plan.seed).shuffle(distinct)
-        count = min(_MOST_HELD_OUT, max(1, len(distinct) // 10))
-        self.held_out, self.learned_from = distinct[:count], distinct[count:]
+        count = min(_MOST_HELD_OUT, max(1, len(distinct) // _PROMPTS_PER_HELD_OUT))
+        self.held_out = distinct[:count]
+        self.learned_from = distinct[count:]
 
     def is_held_out(self, number: int) -> bool:
         return number % _HELD_OUT_EVERY == 0 and number // _HELD_OUT_EVERY < len(self.held_out)
@@ -51,8 +55,8 @@ class Prompts:
     def question(self, number: int) -> Question:
         if self.is_held_out(number):
             return self.held_out[number // _HELD_OUT_EVERY]
-        before = min(len(self.held_out), number // _HELD_OUT_EVERY + 1)
-        return self.learned_from[(number - before) % len(self.learned_from)]
+        held_out_before = min(len(self.held_out), number // _HELD_OUT_EVERY + 1)
+        return self.learned_from[(number - held_out_before) % len(self.learned_from)]
 
 
 class Answer(NamedTuple):
@@ -81,13 +85,15 @@ class Answerer(NamedTuple):
 
         A request's owner is its number, so that none skips a shared prefix and with it that prefix's states.
         """
-        requests, running = _requests(decoder, self.prompts, numbers, self.sampling), list[Request]()
+        requests = _requests(decoder, self.prompts, numbers, self.sampling)
+        running: list[Request] = []
         try:
-            while not enough(sum(not own.finished and own.generated >= _WORTH_KEEPING for own in running)):
-                if failed := next((request.error for request in running if request.error), None):
-                    raise failed
+            while not enough(sum(map(_is_worth_keeping, running))):
+                for request in running:
+                    if request.error:
+                        raise request.error
                 running = [request for request in running if not request.finished]
-                while len(running) < MOST_RUNNING and (request := next(requests, None)):
+                for request in islice(requests, MOST_RUNNING - len(running)):
                     running.append(request)
                     decoder.loop.add(request)
                 if not running:
@@ -104,7 +110,9 @@ class Deadline:
     """However short the time, it waits for two answers, unless many have been tried in vain."""
 
     def __init__(self, is_late: Callable[[], bool], answers: int) -> None:
-        self._is_late, self.answers, self._tried = is_late, answers, 0
+        self.answers = answers  # that have been kept
+        self._is_late = is_late
+        self._tried = 0
 
     def watch(self, numbers: Iterable[int]) -> Iterator[int]:
         for number in numbers:
@@ -112,11 +120,12 @@ class Deadline:
             yield number
 
     def has_come(self, begun: int = 0) -> bool:
+        """`begun` counts the unfinished answers that would be kept."""
         return self._is_late() and (self.answers + begun > 1 or self._tried > _LEAST_TRIED)
 
 
 def open_models(options: dict[str, Any]) -> ModelStore:
-    """In 8 bits if it may: twice the tokens, with nearly the same states and laws."""
+    """In 8 bits if it may: twice the tokens, with nearly the same states and distributions."""
     models = ModelStore(**options)
     is_float = isinstance(models.loader, NativeLoader) and models.packed in FLOAT_BYTES
     coarser: dict[str, Any] = options | {"weights": "q8"}
@@ -129,23 +138,32 @@ def sampled(plan: Plan, number: int) -> Sampling:
 
 def mostly_greedy(plan: Plan, number: int) -> Sampling:
     """One head serves greedy and sampled requests."""
-    return sampled(plan, number) if number % 3 == 1 else Sampling(temperature=0, max_tokens=plan.max_tokens)
+    return (
+        sampled(plan, number) if number % _SAMPLED_EVERY == 1 else Sampling(temperature=0, max_tokens=plan.max_tokens)
+    )
+
+
+def _is_worth_keeping(request: Request) -> bool:
+    return not request.finished and request.generated >= _WORTH_KEEPING
 
 
 def _requests(
     decoder: Decoder, prompts: Prompts, numbers: Iterable[int], sampling: Callable[[int], Sampling]
 ) -> Iterator[Request]:
-    warned, in_a_row = False, 0
+    warned = False
+    failures_in_a_row = 0
     for number in numbers:
         question = prompts.question(number)
         try:
-            prompt, extras = question.prompt(decoder.models.model.tokenizer), Extras(str(number), sample_index=number)
+            prompt = question.prompt(decoder.models.model.tokenizer)
+            extras = Extras(owner=str(number), sample_index=number)
             yield decoder.request(prompt, sampling(number), extras)
-            in_a_row = 0
+            failures_in_a_row = 0
         except ForerunError as error:
             if not warned:
                 log.warning("Leaving out the prompts that the model cannot take, such as %s: %s", question.id, error)
-            warned, in_a_row = True, in_a_row + 1
-            if in_a_row > len(prompts.learned_from) + len(prompts.held_out):
+            warned = True
+            failures_in_a_row += 1
+            if failures_in_a_row > len(prompts.learned_from) + len(prompts.held_out):
                 fault = "are too long for" if isinstance(error, TooLongError) else "do not suit"
                 raise ForerunError(f"the prompts {fault} the model: {error}") from None

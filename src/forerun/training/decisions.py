@@ -1,5 +1,10 @@
-"""A decision head's run. The drafter stays as it is, and the head is small enough to fit in seconds."""
+"""A decision head's run. The drafter stays as it is, and the head is small enough to fit in seconds.
 
+`specdec++` and `disco` predict whether a guess will be accepted, `adaeagle` how long a chain should be, and `judge`
+whether a token keeps the answer right.
+"""
+
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,29 +29,37 @@ from forerun.training.session import Session
 from forerun.training.sources import given_source
 from forerun.training.watching import watched
 
-_COLLECTING_SHARE = 0.9
-_WIDTH, _STEPS, _ROWS, _POINTS = 64, 1000, 512, 20
-_BLOCKS = {"specdec++": 2, "disco": 1, "adaeagle": 3, "judge": 0}
-_TOO_SHORT = 2  # a chain that is too short costs a pass, and one that is too long only a row
+_COLLECTING_SHARE = 0.9  # of the time
+_WIDTH = 64
+_BLOCKS = {"specdec++": 2, "disco": 1, "adaeagle": 3, "judge": 0}  # with none, the head is linear
+_STEPS = 1000
+_BATCH_ROWS = 512
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.1
+_EVALUATIONS = 20
+_FIXED_WEIGHTS = ("mean", "scale")  # they standardise the features
+_TOO_SHORT_PENALTY = 2  # a chain that is too short costs a pass, and one that is too long only a row
 
 
 class DecisionRun:
     def __init__(self, session: Session) -> None:
-        self._session, self._kind, models = session, session.plan.architecture, session.models
+        self._session = session
+        self._kind = session.plan.architecture
         if session.accelerator.num_processes > 1:
             raise ForerunError(f"{self._kind} is too small to share between processes: start one")
         self._pairs = judging.load_pairs(session.plan) if self._kind == "judge" else []
         if self._kind in ("judge", "adaeagle"):
-            models.loader.check_shows_states()
-        given_source(models)  # a fault in the draft shows at once
+            session.models.loader.check_shows_states()
+        given_source(session.models)  # a fault in the draft shows at once
 
     def run(self, end: float) -> Summary:
-        session, plan = self._session, self._session.plan
-        if session.work.stage:
+        session = self._session
+        plan = session.plan
+        if session.work.stage:  # a stopped run had written the head already
             return _written_summary(plan.out)
-        if self._kind == "judge":  # it stores nothing, so it reads for as long again after a stop
+        if self._kind == "judge":  # it stores nothing, so after a stop it takes as long again
             until = session.work.stage_began + _COLLECTING_SHARE * end
-            learned, held_out = judging.read_pairs(session, self._pairs, until)
+            learned, held_out = judging.label_pairs(session, self._pairs, until)
         else:
             answerer = Answerer(session.prompts, partial(mostly_greedy, plan), partial(watched, self._kind))
             session.collect(DecisionData, "verdicts", answerer, _COLLECTING_SHARE * end, plan.answers)
@@ -54,8 +67,13 @@ class DecisionRun:
         weights, points = fit(
             self._kind, learned, held_out or learned, plan.steps or _STEPS, plan.learning_rate, plan.seed
         )
-        size, tokens = sum(array.size for array in weights.values()), sum(len(own.labels) for own in learned)
-        summary = Summary(len(learned), tokens, points[-1].step, size, points)
+        summary = Summary(
+            answers=len(learned),
+            tokens=sum(len(data.labels) for data in learned),
+            steps=points[-1].step,
+            parameters=sum(array.size for array in weights.values()),
+            points=points,
+        )
         session.work.stage_began = session.work.seconds
         session.save_progress()
         decision.STORED.write(plan.out / decision.FILE, {}, weights)
@@ -88,46 +106,54 @@ def fit(
 ) -> tuple[Arrays, list[Point]]:
     """Keeps the weights that did best on what is held out."""
     generator = torch.Generator().manual_seed(seed)
-    (features, labels), judged = _joined(learned), _joined(held_out)
+    features, labels = _joined(learned)
+    held_out_features, held_out_labels = _joined(held_out)
     weights = _first_weights(kind, features, generator)
-    learning = [weight.requires_grad_() for name, weight in weights.items() if name not in ("mean", "scale")]
-    optimiser = torch.optim.AdamW(learning, rate or 3e-3, weight_decay=0.1)
-    best, kept, points = torch.inf, Arrays(), list[Point]()
+    trainable = [weight.requires_grad_() for name, weight in weights.items() if name not in _FIXED_WEIGHTS]
+    optimiser = torch.optim.AdamW(trainable, rate or _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+    points: list[Point] = []
+    best_loss = math.inf
+    best_weights = Arrays()
+    points_until_best: list[Point] = []
     for step in range(1, steps + 1):
-        rows = torch.randint(len(labels), (_ROWS,), generator=generator)
+        rows = torch.randint(len(labels), (_BATCH_ROWS,), generator=generator)
         loss = loss_of(kind, decision.decide(weights, features[rows], functional.silu), labels[rows])
         optimiser.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         optimiser.step()
-        if step % -(-steps // _POINTS) == 0 or step == steps:
-            with torch.no_grad():
-                said = decision.decide(weights, judged[0], functional.silu)
-                points.append(Point(step, step * _ROWS, float(loss), [_share_right(kind, said, judged[1])]))
-                if (own := float(loss_of(kind, said, judged[1]))) < best or not kept:
-                    best, reached = own, len(points)
-                    kept = {name: weight.detach().numpy().copy() for name, weight in weights.items()}
-    return kept, points[:reached]
+        if step % math.ceil(steps / _EVALUATIONS) and step < steps:
+            continue
+        with torch.no_grad():
+            outputs = decision.decide(weights, held_out_features, functional.silu)
+            held_out_loss = float(loss_of(kind, outputs, held_out_labels))
+            points.append(Point(step, step * _BATCH_ROWS, float(loss), [_accuracy(kind, outputs, held_out_labels)]))
+        if held_out_loss < best_loss or not best_weights:
+            best_loss = held_out_loss
+            best_weights = {name: weight.detach().numpy().copy() for name, weight in weights.items()}
+            points_until_best = list(points)
+    return best_weights, points_until_best
 
 
-def loss_of(kind: str, said: Tensor, labels: Tensor) -> Tensor:
+def loss_of(kind: str, outputs: Tensor, labels: Tensor) -> Tensor:
     if kind == "adaeagle":
-        return torch.maximum(said - labels, _TOO_SHORT * (labels - said)).mean()
+        return torch.maximum(outputs - labels, _TOO_SHORT_PENALTY * (labels - outputs)).mean()
     weights = None
     if kind == "judge":  # faults are rare, and missing one is what costs
         share = labels.mean().clamp(0.01, 0.99)
         weights = torch.where(labels > 0, 0.5 / share, 0.5 / (1 - share))
-    return functional.binary_cross_entropy_with_logits(said, labels, weights)
+    return functional.binary_cross_entropy_with_logits(outputs, labels, weights)
 
 
-def _share_right(kind: str, said: Tensor, labels: Tensor) -> float:
+def _accuracy(kind: str, outputs: Tensor, labels: Tensor) -> float:
     """For a length, to within one. For a judge, the mean over sound tokens and faults."""
-    right = (said - labels).abs() <= 1 if kind == "adaeagle" else (said > 0) == (labels > 0)
+    right = (outputs - labels).abs() <= 1 if kind == "adaeagle" else (outputs > 0) == (labels > 0)
     groups = [right[labels > 0], right[labels == 0]] if kind == "judge" else [right]
-    return float(np.mean([float(own.float().mean()) for own in groups if len(own)]))
+    return float(np.mean([float(group.float().mean()) for group in groups if len(group)]))
 
 
 def _first_weights(kind: str, features: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    inputs, blocks = features.shape[1], _BLOCKS[kind]
+    inputs = features.shape[1]
+    blocks = _BLOCKS[kind]
     scale = 1 / (features.std(0, correction=0) + 1e-3)
     if kind == "specdec++":  # the odds say more than any one dimension of the state
         scale[:-1] /= inputs**0.5
@@ -139,9 +165,8 @@ def _first_weights(kind: str, features: Tensor, generator: torch.Generator) -> d
         "output.bias": torch.zeros(1),
     }
     if blocks:
-        weights["input.weight"] = torch.randn(width, inputs, generator=generator) / (features * scale).std(
-            0, correction=0
-        ).norm().clamp(min=1)
+        input_size = (features * scale).std(0, correction=0).norm().clamp(min=1)
+        weights["input.weight"] = torch.randn(width, inputs, generator=generator) / input_size
     for block in range(blocks):
         weights[f"blocks.{block}.weight"] = torch.randn(width, width, generator=generator) / width**0.5
         weights[f"blocks.{block}.bias"] = torch.zeros(width)
@@ -149,5 +174,6 @@ def _first_weights(kind: str, features: Tensor, generator: torch.Generator) -> d
 
 
 def _joined(items: Sequence[DecisionData]) -> tuple[Tensor, Tensor]:
-    features, labels = (torch.from_numpy(np.concatenate(column)) for column in zip(*items, strict=True))
-    return features, labels
+    features = np.concatenate([item.features for item in items])
+    labels = np.concatenate([item.labels for item in items])
+    return torch.from_numpy(features), torch.from_numpy(labels)

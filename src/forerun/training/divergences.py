@@ -1,6 +1,6 @@
-"""How far a drafter's law is from the target's, for each row.
+"""How far a drafter's distribution is from the target's, for each row.
 
-Only the target's likeliest tokens are stored, so both laws are taken over those and one lump for all the others.
+Only the target's likeliest tokens are stored, so both are taken over those and one lump for all the others.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_LEAST, _TINY = 1e-6, 1e-25
+_EPSILON = 1e-6  # keeps a divisor or a lump from being zero
+_TINY = 1e-25  # keeps a logarithm finite
 
 
 class Distributions(NamedTuple):
@@ -24,7 +25,7 @@ class Distributions(NamedTuple):
 def coarse_distributions(logits: Tensor, places: Tensor, target_probs: Tensor) -> Distributions:
     """`places` says where each listed token is among the logits, or is -1."""
     known = (places >= 0) & (target_probs > 0)
-    lump = (1 - target_probs.sum(1, keepdim=True)).clamp(min=_LEAST)
+    lump = (1 - target_probs.sum(1, keepdim=True)).clamp(min=_EPSILON)
     target = torch.cat([target_probs * known, lump], dim=1)
     target = target / target.sum(1, keepdim=True)
     draft = _CoarseSoftmax.apply(logits, places.clamp(min=0), known)  # type: ignore[no-untyped-call]
@@ -45,11 +46,11 @@ class _CoarseSoftmax(torch.autograd.Function):
         return probs
 
     @staticmethod
-    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         others, places, probs = context.saved_tensors
-        slopes = slopes - (slopes * probs).sum(1, keepdim=True)
-        result = others * slopes[:, -1:].to(others.dtype)
-        return result.scatter_add_(1, places, (slopes * probs)[:, :-1].to(others.dtype)), None, None
+        gradient = gradient - (gradient * probs).sum(1, keepdim=True)
+        result = others * gradient[:, -1:].to(others.dtype)
+        return result.scatter_add_(1, places, (gradient * probs)[:, :-1].to(others.dtype)), None, None
 
 
 def forward_kl(probs: Distributions) -> Tensor:
@@ -72,7 +73,7 @@ def total_variation(probs: Distributions) -> Tensor:
 def tvd_plus_plus(probs: Distributions) -> Tensor:
     """The value of total variation, and its policy gradient with the reward standardised (Goel et al., 2024)."""
     reward = (probs.target > probs.draft).float()
-    advantage = (reward - reward.mean()) / (reward.std(correction=0) + _LEAST)
+    advantage = (reward - reward.mean()) / (reward.std(correction=0) + _EPSILON)
     surrogate = -((probs.draft * advantage).detach() * probs.draft_logs).sum(1)
     return surrogate + (total_variation(probs) - surrogate).detach()
 

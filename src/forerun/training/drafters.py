@@ -1,10 +1,13 @@
-"""A drafter's run: the target answers, the drafter learns, and with on-policy text they take turns."""
+"""A drafter's run, by distillation: the target answers the prompts, and the drafter learns from those answers.
+
+With on-policy text the two stages alternate for a few cycles, so that the drafter helps to write its later examples.
+"""
 
 import logging
 import shutil
-from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,11 +15,11 @@ import torch
 from forerun.errors import ForerunError, UnavailableError
 from forerun.models.model import Model
 from forerun.training.answers import Answerer, sampled
-from forerun.training.batches import BatchSampler
 from forerun.training.examples import Example, Shards
+from forerun.training.learning import Learning
 from forerun.training.objective import Objective
 from forerun.training.plan import STANDALONE
-from forerun.training.report import Point, Summary
+from forerun.training.report import Summary
 from forerun.training.rollouts import recorded_rollout
 from forerun.training.session import Session
 from forerun.training.students import standalone, starts
@@ -24,11 +27,11 @@ from forerun.training.students.base import Student
 from forerun.training.trainer import Trainer, frozen_like
 
 _ON_POLICY_CYCLES = 4
-_ANSWERING_SHARE, _STANDALONE_ANSWERING_SHARE = 0.45, 0.3
-_REFERENCE_SHARE = 0.4
-_CHECKPOINT_SECONDS, _CHECKPOINT_RATIO = 30, 40  # between checkpoints: at least this, and this many times one's cost
-_POINTS = 12
-_GPU_BATCH_TOKENS = 4096
+# Shares of the run's time. A standalone drafter's steps are slower, so it gets more of the time for them.
+_ANSWERING_SHARE = 0.45
+_STANDALONE_ANSWERING_SHARE = 0.3
+_REFERENCE_SHARE = 0.4  # of the time for learning, for AdaSPEC's reference model
+_DEFAULT_LAYER_DIVISOR = 4  # with no small model to start from, a standalone drafter is a quarter of the target
 _FEW_STEPS = 10
 
 log = logging.getLogger("forerun")
@@ -42,20 +45,27 @@ class Stage(NamedTuple):
 
 class DrafterRun:
     def __init__(self, session: Session) -> None:
-        self._session, self._plan = session, session.plan
-        plan, named_draft, target = session.plan, session.models.named_draft, session.target
+        """Raises ForerunError if the plan does not suit the target or the given draft."""
+        self._session = session
+        self._plan = plan = session.plan
         self._cycles = 1 if plan.text == "target" else _ON_POLICY_CYCLES
-        self._points: list[Point] = []
-        self._trainer: Trainer | None = None
-        self._tokens, self._taken = 0, (0, 0)  # how many examples of which cycle
+        self._learning: Learning | None = None
+        self._examples: tuple[list[Example], list[Example]] | None = None  # once they have been read
+
+        self._taps: list[int]  # the target's layers whose states the drafter reads
+        self._window: int  # how many tokens of context it reads
+        self._can_draft_at_start: bool
+        named_draft = session.models.named_draft
         if plan.architecture == STANDALONE:
             self._base, self._layers = self._find_base()
-            standalone.check_standalone(self._base, target, self._layers, plan.width, plan.exits)
-            self._taps, self._window = list[int](), standalone.WINDOW
+            standalone.check_standalone(self._base, session.target, self._layers, plan.width, plan.exits)
+            self._taps = []
+            self._window = standalone.WINDOW
             self._can_draft_at_start = not (plan.width or self._layers)
         elif named_draft.name is None:
-            _, network = starts.new_network(plan, target)
-            self._taps, self._window = list(network.taps), starts.WINDOW
+            _, network = starts.new_network(plan, session.target)
+            self._taps = list(network.taps)
+            self._window = starts.WINDOW
             self._can_draft_at_start = False
         else:
             if not named_draft.trained or named_draft.trained.network.kind != plan.architecture:
@@ -65,56 +75,70 @@ class DrafterRun:
             if plan.depth or plan.vocabulary or plan.layers or "fspad" in plan.objectives:
                 raise ForerunError("--draft has its shape already: leave out --depth, --vocabulary, --layers and fspad")
             starts.check_can_learn(named_draft.trained)
-            self._taps, self._window, self._can_draft_at_start = (
-                list(named_draft.trained.network.taps),
-                named_draft.trained.window,
-                True,
-            )
+            self._taps = list(named_draft.trained.network.taps)
+            self._window = named_draft.trained.window
+            self._can_draft_at_start = True
         if self._taps:
             session.models.loader.check_shows_states()
 
     def run(self, end: float) -> Summary:
-        session, work, stages = self._session, self._session.work, self._stages()
+        """Runs the stages that are left, by that time on the session's clock, and saves the drafter."""
+        session = self._session
+        work = session.work
+        stages = self._stages()
         if not work.resumed:
             work.stage_began = session.agreed_seconds()
-        for place, stage in list(enumerate(stages))[work.stage :]:
-            share = stage.share / sum(later.share for later in stages[place:])  # so that all bear an overrun alike
+        for index in range(work.stage, len(stages)):
+            stage = stages[index]
+            # A share of the time that is left, so that the later stages bear an overrun alike.
+            share = stage.share / sum(later.share for later in stages[index:])
             until = work.stage_began + share * (end - work.stage_began)
             if stage.kind == "answer":
                 self._answer(stage.cycle, until)
+            elif stage.kind == "reference":
+                self._start("reference").run(*self._split_examples(), cycle=0, cycles=1, until=until)
             else:
-                self._learn(stage, until)
-            work.stage, work.stage_began = place + 1, session.agreed_seconds()
+                self._drafters_learning().run(*self._split_examples(), stage.cycle, self._cycles, until)
+            work.stage = index + 1
+            work.stage_began = session.agreed_seconds()
             session.save_progress()
-        trainer = self._trainer or self._start("learn")
-        learned, _ = self._examples
-        parameters = sum(weight.numel() for weight in trainer.student.parameters())
-        tokens = sum(example.roots for example in learned)
-        summary = Summary(len(learned), tokens, trainer.steps, parameters, self._points)
-        if session.is_main:
-            if trainer.steps < _FEW_STEPS and not self._plan.steps:
-                log.warning("There was time for %d steps only, which teach little: raise --minutes", trainer.steps)
-            figures = {"objectives": self._plan.objectives, "text": self._plan.text, **asdict(summary)}
-            trainer.student.save(self._plan.out, session.record(training=figures))
-        return summary
-
-    @cached_property
-    def _examples(self) -> tuple[list[Example], list[Example]]:
-        return self._session.split_held_out(Shards(self._session.work.folder, Example))
+        return self._finish()
 
     def _stages(self) -> list[Stage]:
         answering = _STANDALONE_ANSWERING_SHARE if self._plan.architecture == STANDALONE else _ANSWERING_SHARE
-        referring = _REFERENCE_SHARE * (1 - answering) * ("adaspec" in self._plan.objectives)
+        reference = _REFERENCE_SHARE * (1 - answering) if "adaspec" in self._plan.objectives else 0
+        learning = 1 - answering - reference
         stages = []
         for cycle in range(self._cycles):
             stages.append(Stage("answer", cycle, answering / self._cycles))
-            stages += [Stage("reference", 0, referring)] if referring and not cycle else []
-            stages.append(Stage("learn", cycle, (1 - answering - referring) / self._cycles))
+            if reference and cycle == 0:
+                stages.append(Stage("reference", 0, reference))
+            stages.append(Stage("learn", cycle, learning / self._cycles))
         return stages
+
+    def _finish(self) -> Summary:
+        learning = self._drafters_learning()
+        trainer = learning.trainer
+        learned, _ = self._split_examples()
+        summary = Summary(
+            answers=len(learned),
+            tokens=sum(example.roots for example in learned),
+            steps=trainer.steps,
+            parameters=sum(weight.numel() for weight in trainer.student.parameters()),
+            points=learning.points,
+        )
+        if self._session.is_main:
+            if trainer.steps < _FEW_STEPS and not self._plan.steps:
+                log.warning("There was time for %d steps only, which teach little: raise --minutes", trainer.steps)
+            figures = {"objectives": self._plan.objectives, "text": self._plan.text, **asdict(summary)}
+            trainer.student.save(self._plan.out, self._session.record(training=figures))
+        return summary
 
     def _find_base(self) -> tuple[Model, int | None]:
         """The model to start from, and how many of its layers to keep."""
-        plan, named_draft, target = self._plan, self._session.models.named_draft, self._session.target
+        plan = self._plan
+        named_draft = self._session.models.named_draft
+        target = self._session.target
         if named_draft.name is not None:
             if not named_draft.names_a_model or plan.width:
                 raise ForerunError(
@@ -126,49 +150,62 @@ class DrafterRun:
         try:
             return named_draft.model, None
         except UnavailableError:
-            return target, max(1, target.dimensions.layers // 4)
+            return target, max(1, target.dimensions.layers // _DEFAULT_LAYER_DIVISOR)
 
     def _answer(self, cycle: int, until: float) -> None:
-        session, plan, folder = self._session, self._plan, None
+        plan = self._plan
         text = plan.text if cycle or self._can_draft_at_start else "target"
-        if cycle:
-            folder = session.work.folder.resolve() / "current"
-            self._trainer = self._trainer or self._start("learn")
-            if session.is_main:
-                shutil.rmtree(folder, ignore_errors=True)
-                self._trainer.student.save(folder, session.record())
-            session.accelerator.wait_for_everyone()
-        parts = partial(recorded_rollout, text, self._taps, self._window, plan.max_tokens)
-        answers = plan.answers and max(2, plan.answers * (cycle + 1) // self._cycles)
-        session.collect(
-            Example, f"cycle{cycle}", Answerer(session.prompts, partial(sampled, plan), parts, folder), until, answers
+        answerer = Answerer(
+            self._session.prompts,
+            sampling=partial(sampled, plan),
+            parts=partial(recorded_rollout, text, self._taps, self._window, plan.max_tokens),
+            draft=self._save_current_drafter() if cycle else None,
         )
-        vars(self).pop("_examples", None)
-        assert self._examples  # with too little, the stage is not over
+        answers_so_far = max(2, plan.answers * (cycle + 1) // self._cycles) if plan.answers else None
+        self._session.collect(Example, f"cycle{cycle}", answerer, until, answers_so_far)
+        self._examples = None
+        self._split_examples()  # raises if there is too little, so that the stage does not count as done
 
-    def _start(self, kind: str) -> Trainer:
-        """From the stage's checkpoint, if it has one."""
-        session, plan = self._session, self._plan
-        refers = kind == "learn" and "adaspec" in plan.objectives
-        reference = self._start("reference").student if refers else None
+    def _save_current_drafter(self) -> Path:
+        """So that the engine can load it, and draft with it."""
+        session = self._session
+        folder = session.work.folder.resolve() / "current"
+        student = self._drafters_learning().trainer.student
+        if session.is_main:
+            shutil.rmtree(folder, ignore_errors=True)
+            student.save(folder, session.record())
+        session.accelerator.wait_for_everyone()
+        return folder
+
+    def _split_examples(self) -> tuple[list[Example], list[Example]]:
+        """Those that are learned from, and those that are held out."""
+        if self._examples is None:
+            self._examples = self._session.split_held_out(Shards(self._session.work.folder, Example))
+        return self._examples
+
+    def _drafters_learning(self) -> Learning:
+        if self._learning is None:
+            self._learning = self._start("learn")
+        return self._learning
+
+    def _start(self, kind: Literal["reference", "learn"]) -> Learning:
+        plan = self._plan
+        needs_reference = kind == "learn" and "adaspec" in plan.objectives
+        reference = self._start("reference").trainer.student if needs_reference else None
         student = self._new_student()
         if plan.depth:
             student.rounds = plan.depth
         objective = Objective(student, plan.objectives, reference)
-        trainer = Trainer(session.accelerator, objective, plan.learning_rate)
-        path = session.work.folder / f"{kind}.safetensors"
-        notes = trainer.restore(path) if path.exists() else {}
-        self._points = [Point(**point) for point in notes.get("points", ())]
-        self._tokens, self._taken = notes.get("tokens", 0), notes.get("dealt", (0, 0))
-        return trainer
+        trainer = Trainer(self._session.accelerator, objective, plan.learning_rate)
+        return Learning(self._session, trainer, kind)
 
     def _new_student(self) -> Student:
-        """The same one each time."""
-        session, plan, models = self._session, self._plan, self._session.models
-        like, examples = (
-            frozen_like(session.accelerator),
-            session.split_held_out(Shards(session.work.folder, Example, "cycle0"))[0],
-        )
+        """The same one each time, since a checkpoint holds only the weights that learn."""
+        session = self._session
+        plan = self._plan
+        models = session.models
+        like = frozen_like(session.accelerator)
+        examples, _ = session.split_held_out(Shards(session.work.folder, Example, "cycle0"))
         torch.manual_seed(plan.seed)
         if plan.architecture == STANDALONE:
             return standalone.ModelStudent(
@@ -178,65 +215,3 @@ class DrafterRun:
         if models.named_draft.trained is None:
             return starts.new_student(plan, session.target, models.loader, examples, like)
         return starts.continued_student(models.named_draft.trained, session.target, models.loader, like, examples)
-
-    def _learn(self, stage: Stage, until: float) -> None:
-        session, plan, work = self._session, self._plan, self._session.work
-        trainer = (self._trainer if stage.kind == "learn" else None) or self._start(stage.kind)
-        self._trainer = trainer if stage.kind == "learn" else None
-        learned, held_out = self._examples
-        batches = BatchSampler(
-            learned, (plan.seed, stage.cycle), self._taken[1] if self._taken[0] == stage.cycle else 0
-        )
-        processes, cycles = session.accelerator.num_processes, self._cycles if stage.kind == "learn" else 1
-        usual = _GPU_BATCH_TOKENS if session.accelerator.device.type == "cuda" else trainer.student.batch_tokens
-        roots = plan.batch_tokens or usual * processes
-        losses: list[float] = []
-        before = session.agreed_seconds()
-        if not self._points:
-            self._add_point(trainer, held_out, losses)
-        now = session.agreed_seconds()
-        until -= min(now - before, (until - now) / 2)  # it is judged once more at the end
-        if not batches.taken:
-            work.stage_began = now
-        if now >= until and not (trainer.steps or plan.steps):
-            raise ForerunError("no time is left to learn: repeat the command with more --minutes, and it goes on")
-        point_due, checkpoint_due = now + (until - now) * cycles / _POINTS, now + _CHECKPOINT_SECONDS
-        while True:
-            if plan.steps:
-                progress = trainer.steps / plan.steps
-            else:
-                progress = (stage.cycle + (now - work.stage_began) / max(1e-3, until - work.stage_began)) / cycles
-            if progress >= (stage.cycle + 1) / cycles and trainer.steps:
-                break
-            examples = batches.next_batch(roots, processes)
-            losses.append(trainer.step(examples, progress))
-            self._tokens, self._taken = self._tokens + sum(own.roots for own in examples), (stage.cycle, batches.taken)
-            session.show(f"Learning: step {trainer.steps}, loss {losses[-1]:.3f}", now=False)
-            if (now := session.agreed_seconds()) > point_due and not plan.steps:
-                self._add_point(trainer, held_out, losses)
-                spent = session.agreed_seconds() - now  # judging may take a twentieth of the time
-                point_due = now + max(20 * spent, (until - work.stage_began) * cycles / _POINTS)
-            elif plan.steps and trainer.steps % -(-plan.steps // _POINTS) == 0:
-                self._add_point(trainer, held_out, losses)
-            if now > checkpoint_due:
-                self._save(trainer, stage)
-                checkpoint_due = now + max(_CHECKPOINT_SECONDS, _CHECKPOINT_RATIO * (session.agreed_seconds() - now))
-        if losses:
-            self._add_point(trainer, held_out, losses)
-        self._save(trainer, stage)
-
-    def _add_point(self, trainer: Trainer, held_out: Sequence[Example], losses: list[float]) -> None:
-        acceptance = [[], *trainer.evaluate(held_out)][-1]
-        self._points.append(
-            Point(trainer.steps, self._tokens, sum(losses) / len(losses) if losses else None, acceptance)
-        )
-        losses.clear()
-        shares = " ".join(f"{share:.1%}" for share in acceptance) or "no answer yet"
-        self._session.show(f"Held-out acceptance by depth, at step {trainer.steps}: {shares}")
-
-    def _save(self, trainer: Trainer, stage: Stage) -> None:
-        if self._session.is_main:
-            notes = {"points": list(map(asdict, self._points)), "tokens": self._tokens, "dealt": self._taken}
-            trainer.save(self._session.work.folder / f"{stage.kind}.safetensors", notes)
-            self._session.save_progress()
-        self._session.accelerator.wait_for_everyone()

@@ -18,7 +18,7 @@ _SHARD_SECONDS = 30  # that a kill may lose
 
 
 class Example(NamedTuple):
-    """One answer. Every token but the last has a row of states, and the last rows have the target's law too."""
+    """One answer. Every token but the last has a row of states, and the last rows have the target's top tokens too."""
 
     tokens: NDArray[np.int32]
     states: NDArray[np.uint16]  # as bfloat16
@@ -48,9 +48,12 @@ def size_of(item: Example | DecisionData) -> int:
 
 class ShardWriter:
     def __init__(self, folder: Path, stem: str, before_writing: Callable[[], None]) -> None:
-        self._folder, self._stem, self._before_writing = folder, stem, before_writing
+        self._folder = folder
+        self._stem = stem
+        self._before_writing = before_writing
         self._waiting: list[tuple[int, Example | DecisionData]] = []
-        self._bytes, self._due = 0, time.monotonic() + _SHARD_SECONDS
+        self._bytes = 0
+        self._due = time.monotonic() + _SHARD_SECONDS
 
     def add(self, number: int, item: Example | DecisionData) -> None:
         if self._bytes + size_of(item) > _SHARD_BYTES or time.monotonic() > self._due:
@@ -61,14 +64,16 @@ class ShardWriter:
     def flush(self) -> None:
         if self._waiting:
             arrays = {
-                f"{place}.{field}": array
-                for place, (_, item) in enumerate(self._waiting)
+                f"{index}.{field}": array
+                for index, (_, item) in enumerate(self._waiting)
                 for field, array in item._asdict().items()
             }
             about: dict[str, Any] = {"numbers": [number for number, _ in self._waiting]}
             self._before_writing()
             _SHARD.write(self._folder / f"{self._stem}-{time.time_ns()}.shard", about, arrays)
-        self._waiting, self._bytes, self._due = [], 0, time.monotonic() + _SHARD_SECONDS
+        self._waiting = []
+        self._bytes = 0
+        self._due = time.monotonic() + _SHARD_SECONDS
 
 
 class Shards(Generic[T]):
@@ -79,8 +84,8 @@ class Shards(Generic[T]):
         for path in folder.glob(f"{stem}*.shard"):
             about, arrays = _SHARD.read(path)
             try:
-                for place, number in enumerate(about["numbers"]):
-                    self.items.append((number, kind(*(arrays[f"{place}.{field}"] for field in kind._fields))))
+                for index, number in enumerate(about["numbers"]):
+                    self.items.append((number, kind(*(arrays[f"{index}.{field}"] for field in kind._fields))))
             except (KeyError, TypeError):
                 raise _SHARD.damaged(path) from None
         self.items.sort(key=lambda item: (item[0], len(item[1][0])))

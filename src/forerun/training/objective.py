@@ -11,13 +11,14 @@ from forerun.training.divergences import DIVERGENCES, Distributions, coarse_dist
 from forerun.training.plan import ACROSS_STEPS
 from forerun.training.students.base import Round, Student
 
-_DEPTH_WEIGHT = 0.8
-_ALIGNED_ROUNDS = 3
-_BESIDE_STATES = 0.1  # EAGLE's weight of the divergence
-_HASS_TOKENS = 10
-_GRIFFIN_TOKENS = 3
-_CORAL_WEIGHT, _CORAL_TEMPERATURE = 0.15, 0.07
-_ADASPEC_SHARE = 0.4
+_DEPTH_WEIGHT = 0.8  # each depth counts for this much of the one before
+_ALIGNED_ROUNDS = 3  # that a one-step drafter is unrolled for, under an objective about later guesses
+_DIVERGENCE_WEIGHT = 0.1  # beside the loss on hidden states, as in EAGLE
+_HASS_TOKENS = 10  # the target's likeliest, on which HASS distils
+_GRIFFIN_TOKENS = 3  # the drafter's likeliest, among which the true token must be
+_CORAL_WEIGHT = 0.15
+_CORAL_TEMPERATURE = 0.07
+_ADASPEC_SHARE = 0.4  # of the tokens, which it learns from
 
 
 class Objective(torch.nn.Module):
@@ -25,49 +26,66 @@ class Objective(torch.nn.Module):
 
     def __init__(self, student: Student, names: Collection[str], reference: Student | None = None) -> None:
         super().__init__()
-        self.student, self._names, self._references = student, names, [reference] if reference else []
+        self.student = student
+        self._names = names
+        self._references = [reference] if reference else []  # in a list, so that PyTorch does not take it as a part
         self._divergence = DIVERGENCES[next((name for name in names if name in DIVERGENCES), "forward-kl")]
         aligns = student.rounds == 1 and any(name in names for name in ACROSS_STEPS)
         self.rounds = min(_ALIGNED_ROUNDS, student.depth) if aligns else student.rounds
 
     def forward(self, batch: Batch) -> Tensor:
-        student, names = self.student, self._names
-        rounds = student.unroll(batch, self.rounds, detach="hass" in names)
+        rounds = self.student.unroll(batch, self.rounds, detach="hass" in self._names)
         with torch.no_grad():
-            referred = [own.unroll(batch, self.rounds) for own in self._references]
-        total, reached = batch.top_probs.new_zeros(()), torch.ones_like(rounds[0].valid)
-        for place, own in enumerate(rounds):
-            probs = self._distributions(own, batch)
-            losses = self._divergence(probs)
-            counted = own.valid & reached & (student.places[batch.top_tokens[own.rows, 0]] >= 0)
-            if referred:
-                gaps = losses.detach() - self._divergence(self._distributions(referred[0][place], batch))
-                counted = most_learnable(gaps, counted, batch)
-            if student.predicts_states:
-                wanted = batch.states[own.rows]
-                misses = functional.smooth_l1_loss(own.state[:, : wanted.shape[1]].float(), wanted, reduction="none")
-                losses = misses.mean(1) + _BESIDE_STATES * losses
-            if "hass" in names:
+            reference_rounds = self._references[0].unroll(batch, self.rounds) if self._references else None
+        total = batch.top_probs.new_zeros(())
+        reached = torch.ones_like(rounds[0].valid)  # [roots]
+        for index, guesses in enumerate(rounds):
+            probs = self._distributions(guesses, batch)
+            losses = self._divergence(probs)  # [roots]
+            counted = guesses.valid & reached & (_best_token_places(self.student, guesses, batch) >= 0)
+            if reference_rounds:
+                reference_losses = self._divergence(self._distributions(reference_rounds[index], batch))
+                counted = most_learnable(losses.detach() - reference_losses, counted, batch)
+            if self.student.predicts_states:
+                losses = _state_losses(guesses, batch) + _DIVERGENCE_WEIGHT * losses
+            if "hass" in self._names:
                 losses = losses - (probs.target * probs.draft_logs)[:, :_HASS_TOKENS].sum(1)
-            if "coral" in names and own.depth:
-                losses = losses + _CORAL_WEIGHT * misalignment(own, rounds[0], batch)
-            if "griffin" in names:  # deeper rows count only where a tree would have had the true token
-                best = own.logits.detach().topk(min(_GRIFFIN_TOKENS, own.logits.shape[1])).indices
-                reached = reached & (best == student.places[batch.next_tokens[own.rows], None]).any(1)
-            total = total + _DEPTH_WEIGHT**own.depth * (losses * counted).sum()
-        return total / sum(_DEPTH_WEIGHT**own.depth for own in rounds)
+            if "coral" in self._names and guesses.depth:
+                losses = losses + _CORAL_WEIGHT * misalignment(guesses, rounds[0], batch)
+            if "griffin" in self._names:  # deeper rows count only where a tree would have had the true token
+                reached = reached & self._has_true_token(guesses, batch)
+            total = total + _DEPTH_WEIGHT**guesses.depth * (losses * counted).sum()
+        return total / sum(_DEPTH_WEIGHT**guesses.depth for guesses in rounds)
 
-    def _distributions(self, own: Round, batch: Batch) -> Distributions:
-        return coarse_distributions(
-            own.logits, self.student.places[batch.top_tokens[own.rows]], batch.top_probs[own.rows]
-        )
+    def _distributions(self, guesses: Round, batch: Batch) -> Distributions:
+        places = self.student.places[batch.top_tokens[guesses.rows]]
+        return coarse_distributions(guesses.logits, places, batch.top_probs[guesses.rows])
+
+    def _has_true_token(self, guesses: Round, batch: Batch) -> Tensor:
+        likeliest = guesses.logits.detach().topk(min(_GRIFFIN_TOKENS, guesses.logits.shape[1])).indices
+        true_places = self.student.places[batch.next_tokens[guesses.rows], None]
+        return (likeliest == true_places).any(1)
+
+
+def _best_token_places(student: Student, guesses: Round, batch: Batch) -> Tensor:
+    """Where the target's likeliest token is among the student's logits, or -1 if its vocabulary lacks it."""
+    return student.places[batch.top_tokens[guesses.rows, 0]]
+
+
+def _state_losses(guesses: Round, batch: Batch) -> Tensor:
+    target_states = batch.states[guesses.rows]
+    predicted = guesses.state[:, : target_states.shape[1]].float()
+    return functional.smooth_l1_loss(predicted, target_states, reduction="none").mean(1)
 
 
 def most_learnable(gaps: Tensor, counted: Tensor, batch: Batch) -> Tensor:
-    """AdaSPEC (Hu et al., 2025): of each answer, the tokens where a model that has been trained does most better."""
-    chosen, gaps = torch.zeros_like(counted), gaps.masked_fill(~counted, -torch.inf)
+    """AdaSPEC (Hu et al., 2025): of each answer, the tokens where the trained reference leads by most."""
+    chosen = torch.zeros_like(counted)
+    gaps = gaps.masked_fill(~counted, -torch.inf)
     for _, roots in batch.spans:
-        chosen[roots][gaps[roots].topk(max(1, round(_ADASPEC_SHARE * int(counted[roots].sum())))).indices] = True
+        count = max(1, round(_ADASPEC_SHARE * int(counted[roots].sum())))
+        widest = gaps[roots].topk(count).indices
+        chosen[roots.start + widest] = True
     return chosen & counted
 
 
@@ -75,15 +93,19 @@ def misalignment(later: Round, first: Round, batch: Batch) -> Tensor:
     """CORAL (Weng et al., 2025): of its text's first-round states, a position's own should be the nearest."""
     losses = []
     for _, roots in batch.spans:
-        own, firsts = (functional.normalize(each.state[roots].float()) for each in (later, first))
-        same = later.rows[roots] - first.rows[roots.start]
-        losses.append(functional.cross_entropy((own @ firsts.T).float() / _CORAL_TEMPERATURE, same, reduction="none"))
+        later_states = functional.normalize(later.state[roots].float())
+        first_states = functional.normalize(first.state[roots].float())
+        similarities = (later_states @ first_states.T).float() / _CORAL_TEMPERATURE
+        same_position = later.rows[roots] - first.rows[roots.start]
+        losses.append(functional.cross_entropy(similarities, same_position, reduction="none"))
     return torch.cat(losses)
 
 
 @torch.no_grad()
 def agreements(student: Student, batch: Batch) -> Sequence[tuple[int, int]]:
     """By depth: how often its first guess is the target's likeliest token, and of how many."""
-    rounds = student.unroll(batch, student.depth)[: student.depth]
-    hits = ((own.logits.argmax(1) == student.places[batch.top_tokens[own.rows, 0]]) & own.valid for own in rounds)
-    return [(int(right.sum()), int(own.valid.sum())) for right, own in zip(hits, rounds, strict=True)]
+    counts = []
+    for guesses in student.unroll(batch, student.depth)[: student.depth]:
+        hits = (guesses.logits.argmax(1) == _best_token_places(student, guesses, batch)) & guesses.valid
+        counts.append((int(hits.sum()), int(guesses.valid.sum())))
+    return counts

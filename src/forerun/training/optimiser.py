@@ -9,7 +9,8 @@ from torch import Tensor
 _MOMENTUM = 0.85
 _FADING = 0.8  # of the inputs' mean squares, from one step to the next
 # Muon's quintic, which takes singular values close to 1 in a few rounds (Jordan et al., 2024).
-_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 5
 
 
 class ScaledMuon(torch.optim.AdamW):
@@ -37,12 +38,17 @@ class ScaledMuon(torch.optim.AdamW):
             (weight,) = group["params"]
             if weight.ndim != 2 or weight.grad is None:
                 continue
-            state, gradient, weight.grad = self.state[weight], weight.grad, None
+            gradient = weight.grad
+            weight.grad = None  # so that AdamW passes over it
+            state = self.state[weight]
             if "momentum" not in state:
                 state["momentum"] = torch.zeros_like(gradient)
-            momentum, scales = state["momentum"].lerp_(gradient, 1 - _MOMENTUM), unit_scales(state["squares"])
-            direction = _orthogonal(gradient.lerp_(momentum, _MOMENTUM).mul_(scales).to(self.precision))
-            weight.addcmul_(direction, scales, value=-group["lr"] * max(1, len(weight) / weight.shape[1]) ** 0.5)
+            momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+            nesterov = gradient.lerp_(momentum, _MOMENTUM)
+            scales = unit_scales(state["squares"])
+            direction = _orthogonal(nesterov.mul_(scales).to(self.precision))
+            outputs, inputs = weight.shape
+            weight.addcmul_(direction, scales, value=-group["lr"] * max(1, outputs / inputs) ** 0.5)
         super().step()
 
 
@@ -52,11 +58,12 @@ def unit_scales(squares: Tensor) -> Tensor:
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
+    """Newton-Schulz iteration: the same singular vectors, with singular values near 1."""
+    linear, cubic, quintic = _QUINTIC
     is_tall = len(matrix) > matrix.shape[1]
     rows: Tensor = (matrix.T if is_tall else matrix) / (matrix.float().norm() + 1e-20)
     for _ in range(_ROUNDS):
         gram = rows @ rows.T
-        rows = torch.addmm(
-            rows, torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2]), rows, beta=_QUINTIC[0]
-        )
+        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        rows = torch.addmm(rows, polynomial, rows, beta=linear)
     return rows.T if is_tall else rows

@@ -1,4 +1,4 @@
-"""Keeps the target's states and laws as it answers."""
+"""Keeps the target's hidden states and likeliest tokens as it answers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from forerun.models.bfloat16 import narrowed
 from forerun.training.examples import Example
 from forerun.tree import DraftTree, Drawn, Floats
 
-# The rest of a law is learned as one lump. It is seldom more than a few hundredths.
+# The rest of a distribution is learned as one lump. It is seldom more than a few hundredths.
 TOP_TOKENS = 32
 
 
 @dataclass
 class _Notes:
-    reading: StateBuffer | None = None
-    top_probs: list[tuple[list[int], list[float]]] = field(default_factory=list)
-    end: int = 0  # the position after the last law's
+    states: StateBuffer | None = None
+    distributions: list[tuple[list[int], list[float]]] = field(default_factory=list)  # tokens, and their probs
+    end: int = 0  # the position after the last distribution's
 
 
 class Recorder(Drafter):
@@ -34,8 +34,12 @@ class Recorder(Drafter):
         longest: int,
         keep: Callable[[DraftRequest, Example], None],
     ) -> None:
-        self.parts, self._drafter, self.needs_states = (drafter,), drafter, taps
-        self._window, self._longest, self._keep = window, longest, keep
+        self.parts = (drafter,)
+        self.needs_states = taps
+        self._drafter = drafter
+        self._window = window
+        self._longest = longest
+        self._keep = keep
         self._notes: dict[DraftRequest, _Notes] = {}
 
     @property
@@ -56,34 +60,38 @@ class Recorder(Drafter):
 
     def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
         notes = self._notes.setdefault(request, _Notes())
-        if len(notes.top_probs) < self._longest:
-            notes.reading = notes.reading or StateBuffer(position, position)
+        if len(notes.distributions) < self._longest:
+            notes.states = notes.states or StateBuffer(position, position)
             rows = np.concatenate([states[tap] for tap in self.needs_states], axis=1)
-            notes.reading.add(position, rows, self._window + self._longest + len(rows))
+            notes.states.add(position, rows, self._window + self._longest + len(rows))
 
     def observe(self, step: Step) -> None:
         super().observe(step)
         for outcome in step.outcomes:
             notes = self._notes.setdefault(outcome.subject, _Notes())
-            follows_on = not notes.top_probs or notes.end == outcome.length - 1
-            if outcome.said and follows_on and len(notes.top_probs) < self._longest:
-                notes.top_probs += [_core.likeliest(outcome.logits[node], TOP_TOKENS) for node in outcome.visited]
+            follows_on = not notes.distributions or notes.end == outcome.length - 1
+            if outcome.said and follows_on and len(notes.distributions) < self._longest:
+                notes.distributions += [_core.likeliest(outcome.logits[node], TOP_TOKENS) for node in outcome.visited]
                 notes.end = len(outcome.subject.tokens) - 1
 
     def finish(self, request: DraftRequest) -> None:
         super().finish(request)
-        if (notes := self._notes.pop(request, None)) is None or len(notes.top_probs) < 2:
+        notes = self._notes.pop(request, None)
+        if notes is None or len(notes.distributions) < 2:  # the first token of an answer is never drafted
             return
-        first, end = max(0, notes.end - len(notes.top_probs) - self._window), notes.end
-        states = np.zeros((end - first, 0), np.float32)
-        if notes.reading:
-            start, states = notes.reading.take(leaving=0)
+        first = max(0, notes.end - len(notes.distributions) - self._window)
+        states = np.zeros((notes.end - first, 0), np.float32)
+        if notes.states:
+            start, states = notes.states.take(leaving=0)
             first = max(first, start)
-            states = states[first - start : end - start]
-        if len(states) == end - first >= len(notes.top_probs):
-            shape = len(notes.top_probs), TOP_TOKENS
-            tokens, probs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-            for row, (own, chances) in enumerate(notes.top_probs):
-                tokens[row, : len(own)], probs[row, : len(own)] = own, chances
-            text = np.array(request.tokens[first : end + 1], np.int32)
-            self._keep(request, Example(text, narrowed(states), tokens, probs))
+            states = states[first - start : notes.end - start]
+        has_every_state = len(states) == notes.end - first
+        if not has_every_state or len(states) < len(notes.distributions):
+            return
+        top_tokens = np.zeros((len(notes.distributions), TOP_TOKENS), np.int32)
+        top_probs = np.zeros(top_tokens.shape, np.float32)
+        for row, (tokens, probs) in enumerate(notes.distributions):
+            top_tokens[row, : len(tokens)] = tokens
+            top_probs[row, : len(probs)] = probs
+        text = np.array(request.tokens[first : notes.end + 1], np.int32)
+        self._keep(request, Example(text, narrowed(states), top_tokens, top_probs))

@@ -21,29 +21,35 @@ def answer_on(
     cluster: Cluster, answerer: Answerer, numbers: Iterable[int], seconds: float
 ) -> Generator[Answer, None, None]:
     """For about this long, by the workers' own clocks."""
-    numbers, late, in_vain = iter(numbers), set[str](), 0
+    numbers = iter(numbers)
+    late_workers: set[str] = set()
+    tried_in_vain = 0  # in a row
+    most_in_vain = 2 * len(answerer.prompts.learned_from) + _TASK_ANSWERS  # by then no prompt gives an answer
     start = partial(_Worker, cluster.options, answerer, time.time() + seconds)
-    while not late and (due := list(islice(numbers, _TASK_ANSWERS * _TASKS_AT_ONCE))):
+    while not late_workers and (due := list(islice(numbers, _TASK_ANSWERS * _TASKS_AT_ONCE))):
         with closing(map_tasks(cluster, start, pieces(due, cluster, _TASK_ANSWERS))) as results:
             for answers, late_worker in results:
                 yield from answers
-                late |= {late_worker} - {""}
-                in_vain = 0 if answers or late else in_vain + _TASK_ANSWERS
-                if len(late) == cluster.replicas or in_vain > 2 * len(answerer.prompts.learned_from) + _TASK_ANSWERS:
+                if late_worker:
+                    late_workers.add(late_worker)
+                tried_in_vain = 0 if answers or late_workers else tried_in_vain + _TASK_ANSWERS
+                if len(late_workers) == cluster.replicas or tried_in_vain > most_in_vain:
                     return
 
 
 class _Worker:
     def __init__(self, options: dict[str, Any], answerer: Answerer, until: float) -> None:
-        self._answerer, self._answers, self._name = answerer, list[Answer](), secrets.token_hex(8)
+        self._answerer = answerer
+        self._answers: list[Answer] = []
+        self._name = secrets.token_hex(8)
         self._decoder = answerer.decoder(open_models(options), self._keep)
         self._deadline = Deadline(lambda: time.time() > until, 0)
 
-    def __call__(self, numbers: Sequence[int]) -> tuple[list[Answer], str]:
+    def __call__(self, numbers: Sequence[int]) -> tuple[list[Answer], str | None]:
         """Once its time is up, it gives its name too."""
         self._answers = []
         self._answerer.answer(self._decoder, self._deadline.watch(numbers), self._deadline.has_come)
-        return self._answers, self._name if self._deadline.has_come() else ""
+        return self._answers, self._name if self._deadline.has_come() else None
 
     def _keep(self, answer: Answer) -> None:
         self._answers.append(answer)

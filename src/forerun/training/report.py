@@ -46,44 +46,34 @@ def race(
     questions: Sequence[Question],
     max_tokens: int,
     has_time: Callable[[], bool],
-    keys: Mapping[str, int] | None = None,
+    answer_key: Mapping[str, int] | None = None,
 ) -> Report:
-    """Greedy, for as many of the questions as there is time. With `keys` to them, the answers are marked."""
-    (decoders,), sampling = make_race_groups(models, recipes), Sampling(temperature=0, max_tokens=max_tokens)
-    measurements, scorer = list[Measurement](), QualityScorer(keys or {})
+    """Greedy, for as many of the questions as there is time. With an `answer_key`, the answers are marked."""
+    (decoders,) = make_race_groups(models, recipes)
+    sampling = Sampling(temperature=0, max_tokens=max_tokens)
+    scorer = QualityScorer(answer_key or {})
+    measurements: list[Measurement] = []
     for number, question in enumerate(questions):
+        asked = [replace(question, task="held out")]
         try:
-            measurements += run_race(
-                decoders,
-                [replace(question, task="held out")],
-                sampling,
-                lambda _: None,
-                collect=scorer.collect,
-                start=number,
-            )
+            measurements += run_race(decoders, asked, sampling, lambda _: None, collect=scorer.collect, start=number)
         except EngineError:
             raise
         except ForerunError:  # answering left it out too
             continue
-        if keys:
+        if answer_key:
             scorer.mark()
         if not has_time():
             break
-    return Report(
-        describe_setup(models, sampling),
-        measurements,
-        None,
-        [],
-        {},
-        quality=scorer.qualities(measurements) if keys else [],
-    )
+    quality = scorer.qualities(measurements) if answer_key else []
+    return Report(describe_setup(models, sampling), measurements, quality=quality)
 
 
 def write_page_and_card(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: bool) -> None:
     lead = [f"<p>{_facts(plan, summary)}</p>", *_charts(summary.points, is_a_head)]
     write_page(report, plan.out / PAGE, "Forerun training", lead)
     with atomic_writer(plan.out / "README.md") as file:
-        file.write("\n".join([*_card(plan, summary, report, recipe, is_a_head), ""]).encode(errors="replace"))
+        file.write(_card(plan, summary, report, recipe, is_a_head).encode(errors="replace"))
 
 
 def _facts(plan: Plan, summary: Summary) -> str:
@@ -101,39 +91,45 @@ def _charts(points: Sequence[Point], is_a_head: bool) -> Iterator[str]:
     series: dict[str, list[charts.Point]] = {}
     for point in points:
         for depth, share in enumerate(point.acceptance, 1):
-            series.setdefault("held out" if is_a_head else f"depth {depth}", []).append(
-                charts.Point(point.step, 100 * share)
-            )
-    if any(point.y for own in series.values() for point in own) and points[-1].step:
-        what = "Right decisions", "%"
-        title, unit = (
-            what if is_a_head else ("Held-out acceptance", "% of first guesses that are the target's likeliest")
-        )
-        yield charts.curves(title, series, "steps", unit)
+            name = "held out" if is_a_head else f"depth {depth}"
+            series.setdefault(name, []).append(charts.Point(point.step, 100 * share))
+    if not any(share for point in points for share in point.acceptance) or not points[-1].step:
+        return
+    if is_a_head:
+        yield charts.curves("Right decisions", series, "steps", "%")
+    else:
+        unit = "% of first guesses that are the target's likeliest"
+        yield charts.curves("Held-out acceptance", series, "steps", unit)
 
 
-def _card(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: bool) -> Iterator[str]:
+def _card(plan: Plan, summary: Summary, report: Report, recipe: str, is_a_head: bool) -> str:
     name = report.setup.model
-    is_on_the_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
     # A folder's name is the user's own, and a card is for sharing.
-    target = name if is_on_the_hub else "TARGET"
-    yield from ("---", *([f"base_model: {json.dumps(name)}"] if is_on_the_hub else ()), "tags: [speculative-decoding]")
-    yield from ("---", "", f"# {plan.architecture} for {name if is_on_the_hub else 'a local model'}", "")
-    yield f"{_facts(plan, summary)} It can repeat pieces of the prompts and answers that it learned from."
-    yield from ("", "```sh", f"forerun chat --model {target} --draft THIS_FOLDER --speculate {recipe}", "```", "")
+    is_on_the_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    base_model = f"base_model: {json.dumps(name)}\n" if is_on_the_hub else ""
+    command = f"forerun chat --model {name if is_on_the_hub else 'TARGET'} --draft THIS_FOLDER --speculate {recipe}"
+    paragraphs = [
+        f"---\n{base_model}tags: [speculative-decoding]\n---",
+        f"# {plan.architecture} for {name if is_on_the_hub else 'a local model'}",
+        f"{_facts(plan, summary)} It can repeat pieces of the prompts and answers that it learned from.",
+        f"```sh\n{command}\n```",
+    ]
     if summary.points and summary.points[-1].acceptance:
         shares = ", ".join(f"{share:.1%}" for share in summary.points[-1].acceptance)
         what = "Right decisions" if is_a_head else "First guesses that are the target's likeliest token, by depth,"
-        yield from (f"{what} on held-out prompts: {shares}.", "")
-    yield from (f"Measured on held-out prompts: {replace(report.setup, model='the target')}.", "")
+        paragraphs.append(f"{what} on held-out prompts: {shares}.")
+    paragraphs.append(f"Measured on held-out prompts: {replace(report.setup, model='the target')}.")
+    paragraphs.append(_results_table(report))
+    paragraphs.append(f"The charts are in [{PAGE}]({PAGE}).")
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _results_table(report: Report) -> str:
     if report.quality:
-        yield from _table(QUALITY_COLUMNS, list(map(quality_cells, report.quality)))
-    else:
-        yield from _table(
-            SCORE_COLUMNS[1:], [score_cells(row)[1:] for row in score(report.measurements) if row.task == ALL_TASKS]
-        )
-    yield from ("", f"The charts are in [{PAGE}]({PAGE}).")
+        return _markdown_table(QUALITY_COLUMNS, list(map(quality_cells, report.quality)))
+    totals = [row for row in score(report.measurements) if row.task == ALL_TASKS]
+    return _markdown_table(SCORE_COLUMNS[1:], [score_cells(row)[1:] for row in totals])  # without the task
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    return (f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
+def _markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))

@@ -13,14 +13,16 @@ from forerun.tree import DraftTree, Floats
 from forerun.verifying.base import NodeByNode, Verifier
 from forerun.verifying.keyed import Keyed
 
-_INTERLEAVED_RANK = 25
+_CHAIN_LENGTH = 4
+_INTERLEAVED_RANK = 25  # a guess stands if it is among so many of the target's likeliest tokens
 
 
 def rollout_parts(text: str, resources: Resources) -> tuple[Drafter, Verifier]:
+    """`text` is the value of --text."""
     if text == "target":
         return NoDraft(), Keyed()
-    drafter = _Unbroken([given_source(resources, sample=True)], 4)
-    return drafter, _Ranked(_INTERLEAVED_RANK if text == "interleaved" else resources.model.vocab_size)
+    drafter = _ChainWithoutBonus([given_source(resources, sample=True)], _CHAIN_LENGTH)
+    return drafter, _TopKVerifier(_INTERLEAVED_RANK if text == "interleaved" else resources.model.vocab_size)
 
 
 def recorded_rollout(
@@ -30,7 +32,7 @@ def recorded_rollout(
     return Recorder(drafter, taps, window, longest, keep), verifier
 
 
-class _Unbroken(Chain):
+class _ChainWithoutBonus(Chain):
     """The target adds no token of its own after a chain that passed."""
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[DraftTree]:
@@ -40,7 +42,7 @@ class _Unbroken(Chain):
         return trees
 
 
-class _Ranked(NodeByNode):
+class _TopKVerifier(NodeByNode):
     """The target replaces a token that is not among its best (SKD; Xu et al., 2025)."""
 
     guarantee = "lossy"
@@ -49,6 +51,9 @@ class _Ranked(NodeByNode):
         self._best = best
 
     def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
-        guesses = (tree.tokens[child] for child in tree.children(node))
-        passing = (token for token in guesses if (logits > logits[token]).sum() < self._best)
-        return token if (token := next(passing, None)) is not None else sampler.draw(logits, tree.branches[node])
+        for child in tree.children(node):
+            guess = tree.tokens[child]
+            rank = (logits > logits[guess]).sum()
+            if rank < self._best:
+                return guess
+        return sampler.draw(logits, tree.branches[node])

@@ -15,59 +15,73 @@ from forerun.recipes.named.method import GIVEN, chain, part
 from forerun.recipes.recipe import Recipe
 from forerun.training.decisions import DecisionRun
 from forerun.training.drafters import DrafterRun
+from forerun.training.judging import RACED_PROBLEMS
 from forerun.training.plan import STANDALONE, Plan
 from forerun.training.report import Summary, race, write_page_and_card
 from forerun.training.session import Session
 
-_RACE_SHARE, _MOST_RACE_SECONDS = 0.08, 45
+# The time that is kept at the end, to race the new drafter against plain decoding.
+_RACE_SHARE = 0.08
+_MOST_RACE_SECONDS = 45
 _JUDGE_RACE_SHARE = 0.6  # accuracy takes many answers to measure
-_THRESHOLDS = (0.5, 0.9, 0.99)
+_JUDGE_THRESHOLDS = (0.5, 0.9, 0.99)
+_RACE_TOKENS = 128
+_JUDGE_RACE_TOKENS = 160  # enough to work a problem out
 
 
 def train(
     plan: Plan, options: dict[str, Any], started: float, show: Callable[[str], None], cluster: Cluster | None = None
 ) -> tuple[Summary, Report] | None:
     """`options` are those of an engine. Of several processes, only the main one gets a result."""
-    session, kind = Session(plan, options, started, show, cluster), plan.architecture
+    session = Session(plan, options, started, show, cluster)
+    kind = plan.architecture
     run = DecisionRun(session) if kind in DECISIONS else DrafterRun(session)
-    racing = _JUDGE_RACE_SHARE * session.end if kind == "judge" else min(_MOST_RACE_SECONDS, _RACE_SHARE * session.end)
+    if kind == "judge":
+        race_seconds = _JUDGE_RACE_SHARE * session.end
+    else:
+        race_seconds = min(_MOST_RACE_SECONDS, _RACE_SHARE * session.end)
     with session.work.held() if session.is_main else nullcontext():
         session.accelerator.wait_for_everyone()
         if session.work.resumed:
             session.show("Going on with the unfinished run")
-        summary = run.run(session.end - racing)
-        del run
+        summary = run.run(session.end - race_seconds)
+        del run  # frees the student and its optimiser
         session.accelerator.wait_for_everyone()
         session.accelerator.end_training()
         if not session.is_main:
             return None
         session.show("Measuring the speed-up on held-out prompts")
         recipe = "draft-model" if kind == STANDALONE else kind
-        report = _measure(session, recipe, racing)
+        report = _measure(session, recipe, race_seconds)
         write_page_and_card(plan, summary, report, recipe, kind in DECISIONS)
     return summary, report
 
 
 def _measure(session: Session, recipe: str, seconds: float) -> Report:
-    models, plan, began, measurements = session.models_to_measure(), session.plan, session.work.seconds, 0
+    models = session.models_to_measure()
+    began = session.work.seconds
+    allowed = min(seconds, session.end - began)
+    raced = 0
 
     def has_time() -> bool:
-        """For one more prompt."""
-        nonlocal measurements
-        measurements, spent = measurements + 1, session.work.seconds - began
-        return spent * (1 + 1 / measurements) < min(seconds, session.end - began)
+        """For one more prompt. It is asked after each."""
+        nonlocal raced
+        raced += 1
+        spent = session.work.seconds - began
+        return spent + spent / raced < allowed
 
-    fixed = Recipe(name="chain of 6", drafter=chain(GIVEN, 6))
+    fixed_chain = Recipe(name="chain of 6", drafter=chain(GIVEN, 6))
     if recipe == "judge":
-        problems = arithmetic_questions(200)
-        judges = [
-            replace(NAMED["judge"], name=f"judge at {at}", verifier=part("judge", threshold=at)) for at in _THRESHOLDS
-        ]
-        keys = {question.id: answer for question, answer in problems.items()}
-        return race(models, [fixed, *judges], list(problems), min(160, plan.max_tokens), has_time, keys)
-    recipes = [
-        *([fixed] if recipe in DECISIONS else ()),
-        NAMED[recipe],
-        *([] if recipe == "adaeagle" else [Recipe(name="auto, it alone", drafter=AUTO_WITHOUT_RIVALS)]),
-    ]
-    return race(models, recipes, session.prompts.held_out, min(128, plan.max_tokens), has_time)
+        recipes = [fixed_chain]
+        for threshold in _JUDGE_THRESHOLDS:
+            verifier = part("judge", threshold=threshold)
+            recipes.append(replace(NAMED["judge"], name=f"judge at {threshold}", verifier=verifier))
+        problems = arithmetic_questions(RACED_PROBLEMS)
+        answer_key = {question.id: answer for question, answer in problems.items()}
+        max_tokens = min(_JUDGE_RACE_TOKENS, session.plan.max_tokens)
+        return race(models, recipes, list(problems), max_tokens, has_time, answer_key)
+    recipes = [fixed_chain] if recipe in DECISIONS else []
+    recipes.append(NAMED[recipe])
+    if recipe != "adaeagle":
+        recipes.append(Recipe(name="auto, it alone", drafter=AUTO_WITHOUT_RIVALS))
+    return race(models, recipes, session.prompts.held_out, min(_RACE_TOKENS, session.plan.max_tokens), has_time)

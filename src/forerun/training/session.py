@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import cached_property
-from itertools import count, filterfalse, islice, takewhile
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -28,11 +28,14 @@ from forerun.training.plan import Plan
 from forerun.training.trainer import make_accelerator
 from forerun.training.work import Work
 
-_MOST_DISK = 30 * 10**9
+_MOST_DISK = 30 * 10**9  # bytes of shards, unless --disk says otherwise
 _PROGRESS_SECONDS = 10
-# When a run goes on. The prompts count by their content, wherever the file is.
+# Options that may differ when a stopped run goes on. The prompts count by their content, wherever the file is.
 _FREE_TO_CHANGE = ("out", "minutes", "disk", "learning_rate", "batch_tokens", "prompts", "columns")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_OPEN_FILE_LIMITS = (10240, 2**16)  # tried in turn: macOS may refuse more than the first
+# Parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 class Session:
@@ -42,31 +45,41 @@ class Session:
         """`options` are those of an engine."""
         if options["backend"] == TENSOR_PARALLEL:
             raise ForerunError("each process of a training run holds the whole target: leave --backend out")
-        self.plan, self._show, self._due = plan, show, 0.0
+        self.plan = plan
+        self._cluster = cluster
+        self._show = show
+        self._progress_due = 0.0
         settings = {name: value for name, value in asdict(plan).items() if name not in _FREE_TO_CHANGE}
         if plan.architecture != "judge":  # a fault in the file shows before anything loads
             settings["file_of_prompts"] = self.prompts.checksum
         version1_settings = settings | {"prompts": plan.prompts, "model": options["model"], "draft": options["draft"]}
         self.work = Work(plan.out, started)
-        self.accelerator = accelerator = make_accelerator(options["device"])
-        if cluster and accelerator.num_processes > 1:
+
+        self.accelerator = make_accelerator(options["device"])
+        if cluster and self.accelerator.num_processes > 1:
             raise ForerunError("--ray is driven by one process: start one, or leave --ray out")
-        self._cluster = cluster
-        if options["device"] == "auto" and accelerator.device.type == "cuda" and options["backend"] != "native":
-            options = options | {"device": str(accelerator.device)}
-        threads = options["threads"] or max(1, default_threads() // accelerator.num_processes)
-        self._options: dict[str, Any] = options | {"threads": threads}
+        self._options = self._options_for_this_process(options)
         self.models = open_models(self._options)
+
         settings |= model_settings(self.models) | {"draft": draft_digest(self.models.named_draft)}
         if plan.architecture == "judge" and plan.prompts:
             settings["file_of_prompts"] = digest([files_identity([plan.prompts]), asdict(plan.columns)])
         self.work.use_settings(settings, version1_settings)
-        torch.set_num_threads(threads)
+
+        torch.set_num_threads(self._options["threads"])
         _keep_freed_memory()
         _allow_many_files()
         self.target = self.models.model
         if self.target.traits.has_encoder:
             raise ForerunError(f"{self.target.name} has an encoder, and only a decoder can be trained for")
+
+    def _options_for_this_process(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Each process has its own GPU, and its share of the cores."""
+        device = self.accelerator.device
+        if options["device"] == "auto" and device.type == "cuda" and options["backend"] != "native":
+            options = options | {"device": str(device)}
+        threads = options["threads"] or max(1, default_threads() // self.accelerator.num_processes)
+        return options | {"threads": threads}
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -78,18 +91,24 @@ class Session:
 
     @property
     def end(self) -> float:
+        """In seconds on the run's clock, which is `work.seconds`."""
         return self.plan.minutes * 60
 
     def agreed_seconds(self) -> float:
         """The main process's clock, so that all take the same turns."""
-        own = torch.tensor(self.work.seconds * self.is_main, device=self.accelerator.device)
-        return float(self.accelerator.reduce(own, "sum"))
+        seconds = torch.tensor(self.work.seconds if self.is_main else 0.0, device=self.accelerator.device)
+        return float(self.accelerator.reduce(seconds, "sum"))
 
-    def show(self, text: str, now: bool = True) -> None:
-        """Unless `now`, only if the last line has stood for a while."""
-        if self.is_main and (now or self.work.seconds > self._due):
-            self._due = self.work.seconds + _PROGRESS_SECONDS
-            self._show("{:3}:{:02}  {}".format(*divmod(round(self.work.seconds), 60), text))
+    def show(self, text: str) -> None:
+        if self.is_main:
+            self._progress_due = self.work.seconds + _PROGRESS_SECONDS
+            minutes, seconds = divmod(round(self.work.seconds), 60)
+            self._show(f"{minutes:3}:{seconds:02}  {text}")
+
+    def show_progress(self, text: str) -> None:
+        """Only if the last line has stood for a while."""
+        if self.work.seconds > self._progress_due:
+            self.show(text)
 
     def save_progress(self) -> None:
         if self.is_main or not self.work.is_saved:
@@ -99,7 +118,7 @@ class Session:
         return Record(self.plan.architecture, Target.of(self.target), **fields)
 
     def models_to_measure(self) -> ModelStore:
-        """As the user will load them, with the result as the draft."""
+        """Frees the models of the run, and opens them as the user will, with the result as the draft."""
         del self.models
         self.accelerator.free_memory()
         gc.collect()
@@ -110,25 +129,34 @@ class Session:
         self, kind: type[Example] | type[DecisionData], stem: str, answerer: Answerer, until: float, answers: int | None
     ) -> None:
         """Adds shards until that time, or until there are that many answers. Each process takes its share."""
-        accelerator, work, processes = self.accelerator, self.work, self.accelerator.num_processes
+        work = self.work
+        rank = self.accelerator.process_index
+        processes = self.accelerator.num_processes
+        if answers:
+            until = math.inf
         done = {number for number, _ in Shards(work.folder, kind).items}  # type: ignore[type-var]
-        stored, began, tokens, until = work.shard_bytes(), work.seconds, 0, math.inf if answers else until
-        most = self.plan.disk or min(_MOST_DISK, (shutil.disk_usage(work.folder).free + stored) // 2)
-        accelerator.wait_for_everyone()
-        writer = ShardWriter(work.folder, f"{stem}-{accelerator.process_index}", self.save_progress)
-        own = islice(count(), accelerator.process_index, answers, processes)
-        numbers = filterfalse(done.__contains__, own)
-        deadline = Deadline(lambda: work.seconds > until, len(Shards(work.folder, kind, stem).items))  # type: ignore[type-var]
+        stored_bytes = work.shard_bytes()
+        most_bytes = self.plan.disk or min(_MOST_DISK, (shutil.disk_usage(work.folder).free + stored_bytes) // 2)
+        began = work.seconds
+        tokens = 0
+        self.accelerator.wait_for_everyone()  # all have seen what is done before any adds to it
+
+        writer = ShardWriter(work.folder, f"{stem}-{rank}", self.save_progress)
+        numbers = (number for number in islice(count(), rank, answers, processes) if number not in done)
+        answers_in_stage = len(Shards(work.folder, kind, stem).items)  # type: ignore[type-var]
+        deadline = Deadline(lambda: work.seconds > until, answers_in_stage)
 
         def keep(answer: Answer) -> None:
-            nonlocal stored, tokens
+            nonlocal stored_bytes, tokens
             writer.add(answer.number, answer.item)
             deadline.answers += 1
-            stored, tokens = stored + size_of(answer.item) * processes, tokens + answer.tokens * processes
+            # The other processes are taken to add as much as this one.
+            stored_bytes += size_of(answer.item) * processes
+            tokens += answer.tokens * processes
 
         def is_full() -> bool:
-            self.show(f"Answering: {tokens} tokens, {tokens / (work.seconds - began + 1e-9):.0f} a second", now=False)
-            return stored > most
+            self.show_progress(f"Answering: {tokens} tokens, {tokens / (work.seconds - began + 1e-9):.0f} a second")
+            return stored_bytes > most_bytes
 
         try:
             if not self._cluster:
@@ -138,13 +166,15 @@ class Session:
                 from forerun.training.remote import answer_on
 
                 with closing(answer_on(self._cluster, answerer, numbers, until - work.seconds)) as given:
-                    for answer in takewhile(lambda _: not is_full(), given):
+                    for answer in given:
+                        if is_full():
+                            break
                         keep(answer)
         finally:
             writer.flush()
-        if stored > most:
-            self.show(f"The shards have reached {format_size(most)}, so the rest of the time goes to learning")
-        accelerator.wait_for_everyone()
+        if stored_bytes > most_bytes:
+            self.show(f"The shards have reached {format_size(most_bytes)}, so the rest of the time goes to learning")
+        self.accelerator.wait_for_everyone()
 
     def split_held_out(self, shards: Shards[Any]) -> tuple[list[Any], list[Any]]:
         """What is learned from, and what is held out."""
@@ -157,9 +187,13 @@ class Session:
 def _allow_many_files() -> None:
     """Each shard stays open while it is mapped, and a long run has more than a process may open by default."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (own for own in (10240, 2**16) if 0 <= soft < own):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    if soft == resource.RLIM_INFINITY:
+        return
+    for wanted in _OPEN_FILE_LIMITS:
+        if soft < wanted:
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def _keep_freed_memory() -> None:

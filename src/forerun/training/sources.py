@@ -9,7 +9,8 @@ from forerun.recipes.named.method import given
 
 
 def given_source(resources: Resources, sample: bool = False) -> Source:
-    if isinstance(source := build_source(given(sample, vocabulary=2**16), resources), Wrapper):  # a bridge
+    source = build_source(given(sample, vocabulary=2**16), resources)
+    if isinstance(source, Wrapper):  # a bridge between two vocabularies
         name = resources.draft_model.name
         raise ForerunError(f"{name} has other tokens than {resources.model.name}: choose another draft")
     return source

@@ -18,11 +18,17 @@ from forerun.training.batches import Batch
 from forerun.training.examples import Example
 from forerun.training.objective import Objective, agreements
 from forerun.training.optimiser import ScaledMuon
+from forerun.training.students.base import Moments
 
+# The learning rate warms up, holds for a share of the run, and then falls in a straight line.
 _WARM_UP_STEPS = 10
 _STEADY_SHARE = 0.3
-_SHORT_RUN_STEPS, _SLOWING = 100, 0.3
-_JUDGED_AT_ONCE = 4
+_LEAST_RATE = 0.005  # of the peak
+# Some students' rates are tuned for a short run. In a longer one they shrink by this power of its length.
+_SHORT_RUN_STEPS = 100
+_SLOWING_POWER = 0.3
+_MOST_GRADIENT_NORM = 1
+_EVALUATED_AT_ONCE = 4  # examples; few, since a server's request may be waiting
 
 
 def make_accelerator(device: str) -> Accelerator:
@@ -46,72 +52,104 @@ def frozen_like(accelerator: Accelerator) -> torch.Tensor:
 
 class Trainer:
     def __init__(self, accelerator: Accelerator, objective: Objective, learning_rate: float | None = None) -> None:
-        self._accelerator, self.student, self.steps = accelerator, objective.student, 0
-        self._own = self.student.make_optimiser()
-        self._rates = [group["lr"] * (learning_rate or self.student.learning_rate) for group in self._own.param_groups]
-        self._slows = self.student.slows_with_length and learning_rate is None
-        if isinstance(self._own, ScaledMuon):
-            self._own.precision = frozen_like(accelerator).dtype
-        self._objective, self._optimiser = accelerator.prepare(objective, self._own)
+        self.student = objective.student
+        self.steps = 0
+        self._accelerator = accelerator
+        self._bare_optimiser = self.student.make_optimiser()  # without Accelerate's wrapper
+        peak_rate = learning_rate or self.student.learning_rate
+        self._peak_rates = [group["lr"] * peak_rate for group in self._bare_optimiser.param_groups]
+        self._slows_with_length = self.student.slows_with_length and learning_rate is None
+        if isinstance(self._bare_optimiser, ScaledMuon):
+            self._bare_optimiser.precision = frozen_like(accelerator).dtype
+        self._objective, self._optimiser = accelerator.prepare(objective, self._bare_optimiser)
 
     def step(self, examples: Sequence[Example], progress: float) -> float:
-        """Every process is given the whole batch, and takes its share. Returns the loss for each root."""
-        accelerator, student, processes = self._accelerator, self.student, self._accelerator.num_processes
-        rate = min(1, (self.steps + 1) / _WARM_UP_STEPS, (1 - progress) / (1 - _STEADY_SHARE))
-        if self._slows and progress > 0:
-            rate *= min(1, _SHORT_RUN_STEPS * progress / max(1, self.steps)) ** _SLOWING
-        for group, peak in zip(self._own.param_groups, self._rates, strict=True):
-            group["lr"] = peak * max(rate, 0.005)
-        batch = Batch(examples[accelerator.process_index :: processes], accelerator.device, student.stride, self.steps)
-        roots = sum(example.roots for example in examples) / student.stride
-        moments = student.watch_inputs()
+        """Updates the student's weights, and returns the mean loss of a root. `progress` runs from 0 to 1.
+
+        Every process is given the whole batch, and takes its share. Raises EngineError if the loss is not finite.
+        """
+        accelerator = self._accelerator
+        self._set_learning_rate(progress)
+        share = examples[accelerator.process_index :: accelerator.num_processes]
+        batch = Batch(share, accelerator.device, self.student.stride, phase=self.steps)
+        roots = sum(example.roots for example in examples) / self.student.stride
+        moments = self.student.watch_inputs()
         loss = self._objective(batch) / roots
-        accelerator.backward(loss * processes)  # the gradients are averaged
-        if moments and isinstance(self._own, ScaledMuon):
-            counts = accelerator.reduce(loss.new_tensor([count for _, count in moments.values()]), "sum")
-            sums = (accelerator.reduce(own, "sum") for own, _ in moments.values())
-            self._own.observe({name: own / count for name, own, count in zip(moments, sums, counts, strict=True)})
-        total = float(accelerator.reduce(loss.detach(), "sum"))
-        if not np.isfinite(total):
+        accelerator.backward(loss * accelerator.num_processes)  # since Accelerate averages the gradients
+        self._tell_optimiser_of_inputs(moments, like=loss)
+        total_loss = float(accelerator.reduce(loss.detach(), "sum"))
+        if not np.isfinite(total_loss):
             raise EngineError("the loss is no longer finite: start again with a lower --learning-rate")
-        accelerator.clip_grad_norm_(student.parameters(), 1)
+        accelerator.clip_grad_norm_(self.student.parameters(), _MOST_GRADIENT_NORM)
         self._optimiser.step()
         self._optimiser.zero_grad()
         self.steps += 1
-        return total
+        return total_loss
 
-    def evaluate(self, examples: Sequence[Example]) -> Iterator[list[float]]:
-        """Acceptance by depth, after each few examples. The last is that of them all."""
-        counts = np.zeros((self.student.depth, 2))
-        for start in range(0, len(examples), _JUDGED_AT_ONCE):
+    def evaluate(self, examples: Sequence[Example]) -> list[float]:
+        """By depth, how often the student's first guess is the target's likeliest token. Empty if there are none."""
+        running = list(self.evaluate_gradually(examples))
+        return running[-1] if running else []
+
+    def evaluate_gradually(self, examples: Sequence[Example]) -> Iterator[list[float]]:
+        """Yields the figures so far after each few examples, so that the caller can pause."""
+        counts = np.zeros((self.student.depth, 2))  # [depth, (hits, guesses)]
+        for start in range(0, len(examples), _EVALUATED_AT_ONCE):
             with self._accelerator.autocast():
-                batch = Batch(examples[start : start + _JUDGED_AT_ONCE], self._accelerator.device)
+                batch = Batch(examples[start : start + _EVALUATED_AT_ONCE], self._accelerator.device)
                 counts += agreements(self.student, batch)
-            yield (counts[:, 0] / np.maximum(1, counts[:, 1])).tolist()
+            hits, guesses = counts.T
+            yield (hits / np.maximum(1, guesses)).tolist()
 
     def save(self, path: Path, notes: dict[str, Any]) -> None:
+        """Writes a checkpoint: each weight that learns, the optimiser's state for it, and the caller's notes."""
         tensors: dict[str, torch.Tensor] = {}
-        for place, weight in enumerate(self._learning):
-            own = {"weight": weight, **self._own.state.get(weight, {})}
-            tensors |= {f"{place}.{name}": tensor.detach().cpu().contiguous() for name, tensor in own.items()}
+        for index, weight in enumerate(self._trainable_weights):
+            named = {"weight": weight, **self._bare_optimiser.state.get(weight, {})}
+            tensors |= {f"{index}.{name}": tensor.detach().cpu().contiguous() for name, tensor in named.items()}
         with atomic_writer(path) as file:
             file.write(safetensors.torch.save(tensors, {"notes": json.dumps({**notes, "steps": self.steps})}))
 
     @torch.no_grad()
     def restore(self, path: Path) -> dict[str, Any]:
+        """Loads a checkpoint into the student and the optimiser, and returns its notes. Raises ForerunError."""
+        weights = self._trainable_weights
         try:
-            notes, learning = dict(json.loads(read_header(path)[0]["__metadata__"]["notes"])), self._learning
+            header = read_header(path)[0]
+            notes = dict(json.loads(header["__metadata__"]["notes"]))
             for key, tensor in safetensors.torch.load_file(path).items():
-                place, name = key.split(".")
+                index, name = key.split(".")
+                weight = weights[int(index)]
                 if name == "weight":
-                    learning[int(place)].copy_(tensor)
+                    weight.copy_(tensor)
                 else:
-                    self._own.state[learning[int(place)]][name] = tensor.to(self._accelerator.device, copy=True)
+                    self._bare_optimiser.state[weight][name] = tensor.to(self._accelerator.device, copy=True)
             self.steps = notes["steps"]
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             raise ForerunError(f"{path} is damaged ({first_line(error)}): delete its folder, and start again") from None
         return notes
 
     @property
-    def _learning(self) -> list[torch.Tensor]:
-        return [weight for group in self._own.param_groups for weight in group["params"]]
+    def _trainable_weights(self) -> list[torch.Tensor]:
+        return [weight for group in self._bare_optimiser.param_groups for weight in group["params"]]
+
+    def _set_learning_rate(self, progress: float) -> None:
+        warm_up = (self.steps + 1) / _WARM_UP_STEPS
+        decay = (1 - progress) / (1 - _STEADY_SHARE)
+        factor = min(1, warm_up, decay)
+        if self._slows_with_length and progress > 0:
+            # The run's length in steps is known only by how far the steps so far have come.
+            shortness = _SHORT_RUN_STEPS * progress / max(1, self.steps)
+            factor *= min(1, shortness) ** _SLOWING_POWER
+        for group, peak in zip(self._bare_optimiser.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * max(factor, _LEAST_RATE)
+
+    def _tell_optimiser_of_inputs(self, moments: Moments, like: torch.Tensor) -> None:
+        """ScaledMuon needs the mean square of each matrix's inputs, over the rows of all processes."""
+        if not moments or not isinstance(self._bare_optimiser, ScaledMuon):
+            return
+        row_counts = self._accelerator.reduce(like.new_tensor([rows for _, rows in moments.values()]), "sum")
+        mean_squares = {}
+        for (name, (squares, _)), rows in zip(moments.items(), row_counts, strict=True):
+            mean_squares[name] = self._accelerator.reduce(squares, "sum") / rows
+        self._bare_optimiser.observe(mean_squares)

@@ -16,35 +16,46 @@ from forerun.tree import Floats
 from forerun.verifying.base import Verifier
 from forerun.verifying.keyed import Keyed
 
-_JUDGED_LENGTH, _LONGEST_CHAIN = 3, 8
+_GUESSES_PER_STEP = 3  # deeper ones are seldom reached, so they would give few labels
+_LONGEST_CHAIN = 8  # that adaeagle learns to ask for
 
 
 def watched(kind: str, resources: Resources, keep: Keep) -> tuple[Drafter, Verifier]:
     source = given_source(resources)
-    return WatchedLengths(resources, source, keep) if kind == "adaeagle" else WatchedGuesses(
-        kind, source, keep
-    ), Keyed()
+    if kind == "adaeagle":
+        return WatchedLengths(resources, source, keep), Keyed()
+    return WatchedGuesses(kind, source, keep), Keyed()
 
 
-class _Tally:
+class _Collector:
+    """Gathers each request's features and labels, and hands them on when it ends."""
+
     def __init__(self, keep: Keep) -> None:
-        self._keep, self.rows = keep, defaultdict[DraftRequest, list[tuple[Floats, float]]](list)
+        self._keep = keep
+        self._rows = defaultdict[DraftRequest, list[tuple[Floats, float]]](list)
+
+    def add(self, request: DraftRequest, features: Floats, label: float) -> None:
+        self._rows[request].append((features, label))
 
     def close(self, request: DraftRequest) -> None:
-        if rows := self.rows.pop(request, None):
-            self._keep(request, DecisionData(*(np.array(column, np.float32) for column in zip(*rows, strict=True))))
+        if rows := self._rows.pop(request, None):
+            features, labels = zip(*rows, strict=True)
+            self._keep(request, DecisionData(np.array(features, np.float32), np.array(labels, np.float32)))
 
 
 class _Describing(Source):
     def __init__(self, kind: str, source: Source) -> None:
-        self._kind, self._source, self.parts = kind, source, (source,)
-        self.seen: dict[DraftQuery, tuple[int, Floats]] = {}  # in this step
+        self.parts = (source,)
+        self._kind = kind
+        self._source = source
+        self.seen: dict[DraftQuery, tuple[int, Floats]] = {}  # in this step: each query's first guess, and its features
         if kind == "specdec++":
             source.keep_states()
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
         answers, features = describe_guesses(self._kind, self._source, queries, count)
-        self.seen |= {queries[place]: (answers[place].tokens[0], own) for place, own in features.items()}
+        for index, guess_features in features.items():
+            self.seen[queries[index]] = answers[index].tokens[0], guess_features
         return answers
 
 
@@ -52,26 +63,29 @@ class WatchedGuesses(Chain):
     """A guess counts only if all before it were accepted, as it will when the head is used."""
 
     def __init__(self, kind: str, source: Source, keep: Keep) -> None:
-        self._describing, self._tally = _Describing(kind, source), _Tally(keep)
-        super().__init__([self._describing], _JUDGED_LENGTH)
+        self._describing = _Describing(kind, source)
+        self._collector = _Collector(keep)
+        super().__init__([self._describing], _GUESSES_PER_STEP)
 
     def observe(self, step: Step) -> None:
         super().observe(step)
         for outcome in step.outcomes:
             for depth, token in enumerate(outcome.said):
                 if seen := self._describing.seen.get(DraftQuery(outcome.subject, tuple(outcome.said[:depth]))):
-                    self._tally.rows[outcome.subject].append((seen[1], seen[0] == token))
+                    guess, features = seen
+                    self._collector.add(outcome.subject, features, label=guess == token)
         self._describing.seen = {}
 
     def finish(self, request: DraftRequest) -> None:
         super().finish(request)
-        self._tally.close(request)
+        self._collector.close(request)
 
 
 class WatchedLengths(RootChain):
     def __init__(self, resources: Resources, source: Source, keep: Keep) -> None:
         super().__init__(resources, [source], _LONGEST_CHAIN)
-        self._tally, self._seen = _Tally(keep), dict[DraftRequest, Floats | None]()
+        self._collector = _Collector(keep)
+        self._seen: dict[DraftRequest, Floats | None] = {}  # in this step
 
     def length_for(self, request: DraftRequest) -> int:
         self._seen[request] = self.features(request)
@@ -81,9 +95,10 @@ class WatchedLengths(RootChain):
         super().observe(step)
         for outcome in step.outcomes:
             if (features := self._seen.get(outcome.subject)) is not None:
-                self._tally.rows[outcome.subject].append((features, len(outcome.tree.path(outcome.said)) - 1))
+                accepted = len(outcome.tree.path(outcome.said)) - 1
+                self._collector.add(outcome.subject, features, label=accepted)
         self._seen = {}
 
     def finish(self, request: DraftRequest) -> None:
         super().finish(request)
-        self._tally.close(request)
+        self._collector.close(request)

@@ -25,8 +25,10 @@ class Work:
         self.folder = out / "work"
         self._settings: dict[str, Any] = {}
         self._stored: dict[str, Any] = {}  # the progress that a stopped run left
-        self._file, self._started = self.folder / "progress.json", started
-        self.stage, self.stage_began = 0, 0.0
+        self._file = self.folder / "progress.json"
+        self._started = started
+        self.stage = 0  # how many are done
+        self.stage_began = 0.0  # by `seconds`
         self.resumed = self.is_saved
         if self.resumed:
             self._resume(read_json_object(self._file))
@@ -34,9 +36,7 @@ class Work:
             raise ForerunError(
                 f"{out} holds a finished drafter: to train it further, give it as --draft with a new --out"
             )
-        elif out.exists() and (
-            not out.is_dir() or any(path.is_file() and path.name[0] != "." for path in out.rglob("*"))
-        ):
+        elif out.exists() and not _is_empty_folder(out):
             raise ForerunError(f"{out} exists and is not an empty folder: choose another --out")
 
     def use_settings(self, settings: Mapping[str, Any], version1_settings: Mapping[str, Any]) -> None:
@@ -96,6 +96,11 @@ class Work:
         self.stage = check_integer(f"stage in {self._file}", progress.get("stage"), 0)
         self.stage_began = check_number(f"stage_began in {self._file}", progress.get("stage_began"), 0, 1e9)
         self._started -= check_number(f"seconds in {self._file}", progress.get("seconds"), 0, 1e9)
+
+
+def _is_empty_folder(folder: Path) -> bool:
+    """Hidden files, such as the lock of a run that saved nothing, do not count."""
+    return folder.is_dir() and not any(path.is_file() and not path.name.startswith(".") for path in folder.rglob("*"))
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
