@@ -20,21 +20,24 @@ _WHISPER_OPENING = 3  # the language, the task and "no timestamps", which Foreru
 class Peer:
     def __init__(self, model: str, draft: str, max_tokens: int) -> None:
         config = transformers.AutoConfig.from_pretrained(model)
-        self.hears, self._max_tokens = config.model_type == "whisper", max_tokens
-        kind = "SpeechSeq2Seq" if self.hears else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-        self._model, self.draft = map(getattr(transformers, f"AutoModelFor{kind}").from_pretrained, (model, draft))
+        self.takes_sound = config.model_type == "whisper"
+        self._max_tokens = max_tokens
+        kind = "SpeechSeq2Seq" if self.takes_sound else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+        load = getattr(transformers, f"AutoModelFor{kind}").from_pretrained
+        self._model = load(model)
+        self.draft = load(draft)
         self._processor = transformers.AutoProcessor.from_pretrained(model)
 
     def run(self, prompt: Any, **options: Any) -> str:
-        if self.hears:
+        if self.takes_sound:
             samples, rate = soundfile.read(prompt)
             inputs = self._processor(samples, sampling_rate=rate, return_tensors="pt")
             options |= {"language": "en", "task": "transcribe"}  # without these it runs the encoder twice
         else:
             inputs = self._processor(prompt, return_tensors="pt")
         (tokens,) = self._model.generate(**inputs, max_new_tokens=self._max_tokens, do_sample=False, **options)
-        said = tokens if self._model.config.is_encoder_decoder else tokens[inputs["input_ids"].shape[1] :]
-        return str(self._processor.decode(said, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        generated = tokens if self._model.config.is_encoder_decoder else tokens[inputs["input_ids"].shape[1] :]
+        return str(self._processor.decode(generated, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def run_forerun(engine: Engine, count: int, prompt: Any) -> str:
@@ -51,7 +54,7 @@ def main() -> None:
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     peer = Peer(options.model, options.draft, options.max_tokens)
-    count = options.max_tokens + _WHISPER_OPENING * peer.hears
+    count = options.max_tokens + (_WHISPER_OPENING if peer.takes_sound else 0)
     runners: dict[str, Callable[[Any], str]] = {
         "transformers": peer.run,
         "transformers, assisted": partial(peer.run, assistant_model=peer.draft),
@@ -59,12 +62,13 @@ def main() -> None:
         "Forerun off": partial(run_forerun, Engine(options.model, "off", backend="torch"), count),
         "Forerun auto": partial(run_forerun, Engine(options.model, draft=options.draft, backend="torch"), count),
     }
-    warming, *prompts = (
-        options.prompts
-        if peer.hears
-        else ["Name three colours.", *(question.text for question in load_questions(options.prompts[0], options.ids))]
-    )
-    seconds, same = {name: list[float]() for name in runners}, dict.fromkeys(runners, 0)
+    if peer.takes_sound:
+        warming, *prompts = options.prompts
+    else:
+        warming = "Name three colours."
+        prompts = [question.text for question in load_questions(options.prompts[0], options.ids)]
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
+    same = dict.fromkeys(runners, 0)
     for run in runners.values():
         run(warming)
     for prompt in prompts:
@@ -74,8 +78,8 @@ def main() -> None:
             answers.append(run(prompt).strip())
             seconds[name].append(time.perf_counter() - start)
             same[name] += answers[-1] == answers[0]
-    for name, own in seconds.items():
-        print(f"{name}: {geometric_mean(own):.3f} s a prompt, same text {same[name]}/{len(own)}")
+    for name, timings in seconds.items():
+        print(f"{name}: {geometric_mean(timings):.3f} s a prompt, same text {same[name]}/{len(timings)}")
 
 
 if __name__ == "__main__":

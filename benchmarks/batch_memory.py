@@ -7,11 +7,12 @@ is so small that the smaller job already fills the KV cache, so whatever the lar
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from _batch_job import run_batch
 
 VOCABULARY = 151_936  # Qwen's
 SCHEMA = {"enum": ["yes", "no"]}
@@ -33,22 +34,8 @@ def peak_megabytes(folder: Path, rows: int, options: list[str]) -> float:
         f"{number},Is the number {number} larger than {number * 7919 % 1000}?\n" for number in range(rows)
     )
     (folder / "in.csv").write_text(f"id,prompt\n{prompts}")
-    files = [
-        str(folder / "in.csv"),
-        "--out",
-        str(folder / "out.jsonl"),
-        "--overwrite",
-        "--model",
-        str(folder / "model"),
-    ]
-    child = subprocess.Popen(
-        [sys.executable, "-m", "forerun", "batch", *files, "--max-tokens=8", *options],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, child.args
-    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    files = [folder / "in.csv", "--out", folder / "out.jsonl", "--overwrite", "--model", folder / "model"]
+    return run_batch(*files, "--max-tokens=8", *options).peak_megabytes
 
 
 def main() -> None:

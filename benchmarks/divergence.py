@@ -13,14 +13,14 @@ from forerun.engine.store import ModelStore
 from forerun.tree import Floats
 
 
-def own_logits(backend: Backend, tokens: list[int]) -> Floats:
+def forerun_logits(backend: Backend, tokens: list[int]) -> Floats:
     cache = backend.open(())
     ((logits, _),) = backend.forward([Rows(cache, tokens, range(-1, len(tokens) - 1), len(tokens))])
     backend.close(cache)
     return logits
 
 
-def log_law(logits: Floats) -> NDArray[np.float64]:
+def log_softmax(logits: Floats) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
 
@@ -35,16 +35,19 @@ def main() -> None:
     options = parser.parse_args()
     texts = [q.text for q in load_questions(options.prompts, per_task=options.texts) if q.task == options.task]
     for file in options.files:
-        exact, packed = ModelStore(file, weights="f32"), ModelStore(file)
+        exact = ModelStore(file, weights="f32")
+        packed = ModelStore(file)
         peer = import_module("llama_cpp").Llama(file, n_ctx=options.length, logits_all=True, verbose=False)
         divergences = []
         for text in texts:
             tokens = exact.model.tokenizer.encode(text)[: options.length]
             peer.reset()
             peer.eval(tokens)
-            truth = log_law(own_logits(exact.load_target(), tokens))
-            rivals = own_logits(packed.load_target(), tokens), peer.scores[: len(tokens)]
-            divergences.append([(np.exp(truth) * (truth - log_law(logits))).sum(axis=1).mean() for logits in rivals])
+            truth = log_softmax(forerun_logits(exact.load_target(), tokens))
+            rivals = forerun_logits(packed.load_target(), tokens), peer.scores[: len(tokens)]
+            divergences.append(
+                [(np.exp(truth) * (truth - log_softmax(logits))).sum(axis=1).mean() for logits in rivals]
+            )
         ours, theirs = np.mean(divergences, axis=0)
         print(f"{file}: Forerun {ours:.5f}, llama.cpp {theirs:.5f} nats a token", flush=True)
 

@@ -21,10 +21,13 @@ from forerun.sampling.options import Sampling
 
 def open_drafter(models: ModelStore, draft: str) -> tuple[Decoder, str]:
     """And what its record says of its training."""
-    record = json.loads(path.read_text()) if (path := Path(draft, FILE)).exists() else {}
-    trained = (models := models.with_draft(draft)).named_draft.trained
+    path = Path(draft, FILE)
+    record = json.loads(path.read_text()) if path.exists() else {}
+    figures = record.get("training", {})
+    models = models.with_draft(draft)
+    trained = models.named_draft.trained
     (decoder,) = make_decoders(models, [NAMED[trained.network.kind if trained else "draft-model"]])
-    decoder.name, figures = draft, record.get("training", {})
+    decoder.name = draft
     return decoder, "".join(f", {figures[name]:,} {name}" for name in ("parameters", "tokens", "steps") if figures)
 
 
@@ -44,18 +47,18 @@ def main() -> None:
     parser.add_argument("--timed", type=int, default=1, help="prompts of each task")
     parser.add_argument("--max-tokens", type=int, default=64)
     options = parser.parse_args()
-    models, sampling = ModelStore(options.model), Sampling(temperature=0, max_tokens=options.max_tokens)
-    questions, first = load_questions(options.prompts, options.ids, options.per_task), None
+    models = ModelStore(options.model)
+    sampling = Sampling(temperature=0, max_tokens=options.max_tokens)
+    questions = load_questions(options.prompts, options.ids, options.per_task)
     decoders, records = zip(*(open_drafter(models, draft) for draft in options.drafts), strict=True)
     if options.timed:
-        warm_up(rivals := [*make_decoders(models, [NAMED["off"]]), *decoders])
-        measurements = run_race(
-            rivals, load_questions(options.prompts, options.ids, options.timed), sampling, lambda _: None
-        )
-        print(
-            *(f"{row.recipe}: speed-up {row.speed_up:.2f}" for row in score(measurements) if row.task == ALL_TASKS),
-            sep="\n",
-        )
+        rivals = [*make_decoders(models, [NAMED["off"]]), *decoders]
+        warm_up(rivals)
+        timed = load_questions(options.prompts, options.ids, options.timed)
+        for row in score(run_race(rivals, timed, sampling, lambda _: None)):
+            if row.task == ALL_TASKS:
+                print(f"{row.recipe}: speed-up {row.speed_up:.2f}")
+    first = None
     for decoder, record in zip(decoders, records, strict=True):
         decoder.forget()
         outputs = decoder.complete(make_requests(decoder, questions, sampling))

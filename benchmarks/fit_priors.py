@@ -49,7 +49,8 @@ class Survey(Drafter):
 
     def observe(self, step: Step) -> None:
         super().observe(step)
-        evidence, self._evidence = self._evidence, {}
+        evidence = self._evidence
+        self._evidence = {}
         for size in range(1, len(evidence) + 1):
             for names in combinations(sorted(evidence), size):
                 votes = collect_votes({name: evidence[name] for name in names})
@@ -67,10 +68,11 @@ def fit(sources: tuple[str, ...], cases: list[Case]) -> dict[str, list[float]]:
     for case, (votes, said) in enumerate(cases):
         present[case, : 1 + len(votes)] = 1
         chosen[case, [None, *votes].index(said if said in votes else None)] = 1
-        for place, own in enumerate(votes.values(), 1):
-            for vote in own:
+        for place, token_votes in enumerate(votes.values(), 1):
+            for vote in token_votes:
                 features[case, place, sources.index(vote.source)] = 1, vote.log_prob, vote.log_complement, vote.agreed
-    flat, start = features.reshape(*present.shape, -1), np.tile(neutral_weights(len(sources)), len(sources))
+    flat = features.reshape(*present.shape, -1)
+    start = np.tile(neutral_weights(len(sources)), len(sources))
     weights = start.copy()
     for _ in range(60):
         odds = present * np.exp(flat @ weights)
@@ -102,8 +104,10 @@ def main() -> None:
             sampling = Sampling(temperature=temperature, seed=0, max_tokens=96)
             for request in make_requests(decoder, load_questions(Path(prompts)), sampling):
                 decoder.complete([request])
-        cases |= {key: own for key, own in live.items() if "trained" in key[1]}
-    lines = (f" {json.dumps(prior_key(*key))}: {json.dumps(fit(key[1], own))}" for key, own in sorted(cases.items()))
+        cases |= {key: found for key, found in live.items() if "trained" in key[1]}
+    lines = (
+        f" {json.dumps(prior_key(*key))}: {json.dumps(fit(key[1], found))}" for key, found in sorted(cases.items())
+    )
     print("{\n" + ",\n".join(lines) + "\n}")
 
 

@@ -60,7 +60,8 @@ def seconds_of(action: Callable[[], object], device: torch.device) -> float:
 @torch.inference_mode()
 def report_passes(backend: FixedBackend, network: Any, context: int) -> None:
     """The bandwidth is that of a sum over 1 GB."""
-    device, cache = backend.device, backend.open(())
+    device = backend.device
+    cache = backend.open(())
     block = torch.ones(2**28 if device.type == "cuda" else 2**20, device=device)
     bandwidth = block.nbytes / min(seconds_of(block.sum, device) for _ in range(20))
     streamed = sum(weights.nbytes for weights in network.parameters()) - network.get_input_embeddings().weight.nbytes
@@ -68,7 +69,8 @@ def report_passes(backend: FixedBackend, network: Any, context: int) -> None:
     print(f"At {context} tokens of context:")
     costs = {}
     for rows in (1, 2, 4, 8, 16, 32, 64):
-        nodes, chain = torch.arange(rows, device=device), torch.ones(rows, rows, device=device).tril().bool()
+        nodes = torch.arange(rows, device=device)
+        chain = torch.ones(rows, rows, device=device).tril().bool()
         starts = torch.tensor([context], device=device)
 
         def one_pass(inputs: Inputs, nodes: Any = nodes, chain: Any = chain, starts: Any = starts) -> Outputs:
@@ -104,7 +106,8 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=100)
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the script")
     options = parser.parse_args()
-    device, shapes = torch.device(options.device), _TINY if options.tiny else _FULL
+    device = torch.device(options.device)
+    shapes = _TINY if options.tiny else _FULL
     loader.FIXED_SHAPE_DEVICES.add(device.type)
     torch.manual_seed(0)
     cycle = torch.randperm(shapes[0][0], device=device)
@@ -118,7 +121,8 @@ def main() -> None:
         "transformers, assisted": partial(run_transformers, target, draft),
         **{f"Forerun {decoder.name}": partial(run_forerun, decoder) for decoder in decoders},
     }
-    rates, count = {name: list[float]() for name in runners}, options.max_tokens
+    rates: dict[str, list[float]] = {name: [] for name in runners}
+    count = options.max_tokens
     for text in torch.split(cycle, _PROMPT_TOKENS + count)[: options.prompts + 1]:
         for name, run in runners.items():
             models.forget()
@@ -126,8 +130,8 @@ def main() -> None:
             if run(text[:_PROMPT_TOKENS], count) != text[_PROMPT_TOKENS:].tolist():
                 raise SystemExit(f"{name} left the script")
             rates[name].append(count / (time.perf_counter() - start))
-    for name, own in rates.items():
-        print(f"{name}: {geometric_mean(own[1:]):.1f} tokens/s, prompt included")  # the first prompt warms up
+    for name, prompt_rates in rates.items():
+        print(f"{name}: {geometric_mean(prompt_rates[1:]):.1f} tokens/s, prompt included")  # the first prompt warms up
     assert isinstance(models.target, FixedBackend)
     for context in (_PROMPT_TOKENS, 256 if options.tiny else 4000):
         report_passes(models.target, target, context)

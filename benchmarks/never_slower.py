@@ -35,7 +35,7 @@ class ColdModels(ModelStore):
         return None
 
 
-def own_request(decoder: Decoder, question: Question, sampling: Sampling) -> Request:
+def private_request(decoder: Decoder, question: Question, sampling: Sampling) -> Request:
     """The decoders share the target, and must not share its prefix cache."""
     return decoder.request(question.prompt(decoder.models.model.tokenizer), sampling, Extras(owner=decoder.name))
 
@@ -46,36 +46,37 @@ def run_case(models: ModelStore, recipe: Recipe, questions: Sequence[Question], 
     by_task: dict[str, list[float]] = {}
     waits = []
     for number, question in enumerate(questions):
-        outputs = take_turns(
-            {own: own_request(own, question, sampling) for own in [off, auto][:: 1 if number % 2 else -1]}
-        )
+        order = [off, auto] if number % 2 else [auto, off]
+        outputs = take_turns({decoder: private_request(decoder, question, sampling) for decoder in order})
         if outputs[off].token_ids != outputs[auto].token_ids:
             raise SystemExit(f"the texts differ at question {question.id}")
-        plain, own = outputs[off].stats, outputs[auto].stats
-        waits.append(own.first_token_seconds / plain.first_token_seconds)
-        if own.decode_seconds:
-            by_task.setdefault(question.task, []).append(plain.decode_seconds / own.decode_seconds)
+        plain = outputs[off].stats
+        drafted = outputs[auto].stats
+        waits.append(drafted.first_token_seconds / plain.first_token_seconds)
+        if drafted.decode_seconds:
+            by_task.setdefault(question.task, []).append(plain.decode_seconds / drafted.decode_seconds)
     speed_ups = ", ".join(f"{task} {geometric_mean(ratios):.3f}" for task, ratios in by_task.items())
     return f"{speed_ups}; time to first token x {geometric_mean(waits):.3f}"
 
 
 def run_crowd(decoders: Sequence[Decoder], questions: Sequence[Question], sampling: Sampling, clients: int) -> str:
-    """Each keeps `clients` requests running. Whichever has said less takes the next step."""
-    waiting = [[own_request(decoder, question, sampling) for question in questions] for decoder in decoders]
+    """Each keeps `clients` requests running. Whichever has generated less takes the next step."""
+    waiting = [[private_request(decoder, question, sampling) for question in questions] for decoder in decoders]
     begun: list[list[Request]] = [[], []]
-    seconds, said = [0.0, 0.0], [0, 0]
+    seconds = [0.0, 0.0]
+    generated = [0, 0]
     while sides := [side for side in (0, 1) if waiting[side] or not all(r.finished for r in begun[side])]:
-        side = min(sides, key=said.__getitem__)
+        side = min(sides, key=generated.__getitem__)
         while waiting[side] and sum(not request.finished for request in begun[side]) < clients:
             begun[side].append(waiting[side].pop())
             decoders[side].loop.add(begun[side][-1])
         start = time.perf_counter()
         decoders[side].loop.step()
         seconds[side] += time.perf_counter() - start
-        said[side] = sum(request.generated for request in begun[side])
+        generated[side] = sum(request.generated for request in begun[side])
     if [request.tokens for request in begun[0]] != [request.tokens for request in begun[1]]:
         raise SystemExit(f"the texts differ at {clients} clients")
-    return f"{seconds[0] / seconds[1]:.3f} of {said[0] / seconds[0]:.0f} tokens/s"
+    return f"{seconds[0] / seconds[1]:.3f} of {generated[0] / seconds[0]:.0f} tokens/s"
 
 
 def run_crowds(models: ModelStore, questions: list[Question], levels: Sequence[int], temperature: float) -> None:
@@ -83,7 +84,8 @@ def run_crowds(models: ModelStore, questions: list[Question], levels: Sequence[i
     warm_up(decoders)
     random.Random(0).shuffle(questions)
     for clients in levels:
-        fresh, questions = questions[: max(8, 3 * clients)], questions[max(8, 3 * clients) :]
+        count = max(8, 3 * clients)
+        fresh, questions = questions[:count], questions[count:]
         ratio = run_crowd(decoders, fresh, Sampling(temperature=temperature, max_tokens=64, seed=1), clients)
         print(f"{models.packed}, {clients} clients, {len(fresh)} prompts: {ratio}", flush=True)
 
@@ -100,13 +102,15 @@ def main() -> None:
     options = parser.parse_args()
     if options.clients:
         for weights in options.weights.split(","):
-            models, levels = ColdModels(options.model, weights=weights), list(map(int, options.clients.split(",")))
+            models = ColdModels(options.model, weights=weights)
+            levels = list(map(int, options.clients.split(",")))
             run_crowds(models, load_questions(options.prompts), levels, options.temperature)
         return
     questions = load_questions(options.prompts, per_task=options.per_task)
     short = sorted(questions, key=lambda question: len(question.text))[: options.per_task + 1]
     short = [Question(question.id, "short prompts", question.text) for question in short]
-    greedy, rng = Sampling(temperature=0, max_tokens=64), random.Random(0)
+    greedy = Sampling(temperature=0, max_tokens=64)
+    rng = random.Random(0)
     noise = [Question("", "random tokens", "", rng.sample(range(100, 30000), 64)) for _ in short]
     for weights in options.weights.split(","):
         models = ColdModels(options.model, weights=weights)

@@ -5,28 +5,20 @@ Each is the command in a process of its own. A job of one short row gives what s
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from _batch_job import Cost, run_batch
 
 from forerun.bench.prompts import load_questions
 from forerun.models.model import Model
 
 
-def run(model: str, rows: list[str]) -> tuple[float, float]:
-    """Seconds, and the peak in megabytes."""
+def run(model: str, rows: list[str]) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.json").write_text(json.dumps(rows))
-        files = [f"{folder}/in.json", "--out", f"{folder}/out"]
-        command = [sys.executable, "-m", "forerun", "batch", *files, "-m", model, "--max-tokens=16", "--min-tokens=16"]
-        start = time.perf_counter()
-        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+        prompts = Path(folder, "in.json")
+        prompts.write_text(json.dumps(rows))
+        return run_batch(prompts, "--out", Path(folder, "out"), "-m", model, "--max-tokens=16", "--min-tokens=16")
 
 
 def main() -> None:
@@ -41,7 +33,8 @@ def main() -> None:
     jobs |= {f"{count} rows": texts[:count] for count in (100, 1000)}
     run(options.model, texts[:1])  # so that the weights are on disk in every format
     for name, rows in jobs.items():
-        print("{}: {:.2f} s, {:.0f} MB".format(name, *run(options.model, rows)), flush=True)
+        cost = run(options.model, rows)
+        print(f"{name}: {cost.seconds:.2f} s, {cost.peak_megabytes:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

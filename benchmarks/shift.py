@@ -16,7 +16,8 @@ from forerun.recipes.catalogue import find_recipe
 from forerun.sampling.options import Sampling
 from forerun.training.online import Learner
 
-_MEASURED, _BURST = 16, 32
+_MEASURED = 16  # prompts
+_BURST = 32  # requests between two pauses
 
 
 def main() -> None:
@@ -29,12 +30,16 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("forerun").setLevel(logging.INFO)
-    questions, sampling = load_questions(arguments.prompts), Sampling(temperature=0, max_tokens=128)
+    questions = load_questions(arguments.prompts)
+    sampling = Sampling(temperature=0, max_tokens=128)
     learner = Learner(ModelStore(arguments.model, draft=arguments.drafter), find_recipe(arguments.speculate))
-    served, measured, seconds, texts = questions[:-_MEASURED], questions[-_MEASURED:], 0.0, None
+    served = questions[:-_MEASURED]
+    measured = questions[-_MEASURED:]
+    seconds = 0.0
+    texts = None
     for burst in range(arguments.bursts + 1):
-        (onlooker,) = make_decoders(learner.models_of(""), [find_recipe(arguments.speculate)])
-        outputs = onlooker.complete(make_requests(onlooker, measured, sampling))
+        (measurer,) = make_decoders(learner.models_of(""), [find_recipe(arguments.speculate)])
+        outputs = measurer.complete(make_requests(measurer, measured, sampling))
         rate = sum(len(output.token_ids) - 1 for output in outputs) / sum(output.stats.passes for output in outputs)
         texts = texts or [output.token_ids for output in outputs]
         same = texts == [output.token_ids for output in outputs]

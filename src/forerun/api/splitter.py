@@ -1,4 +1,8 @@
-"""Splits a reply, as it streams, into thinking, content and tool calls. How the text is cut makes no difference."""
+"""Splits a reply, as it streams, into thinking, content and tool calls. How the text is cut makes no difference.
+
+The parser is written as if it had the whole text. Each of its methods is a generator, which yields when it needs more,
+and `feed` resumes it.
+"""
 
 import json
 import re
@@ -15,7 +19,7 @@ _WHITE_SPACE = " \t\n\r\f\v"
 
 Kind = Literal["reasoning_content", "content", "name", "arguments"]
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 """Yields whenever it needs more text."""
 
 
@@ -29,40 +33,49 @@ class Splitter:
 
     def __init__(self, thinking: Thinking | None, tools: Collection[str] = ()) -> None:
         self.is_thinking = bool(thinking and thinking.begun)
-        self._thinking, self._tools = thinking, tools
+        self._thinking = thinking
+        self._tools = tools
         self._text = bytearray()  # in UTF-8: a string would be copied whole for each token
         self._at = 0
         self._ended = False
         self._not_a_call_until = 0  # the end of the last JSON that was read whole in vain
         self._pieces: list[Piece] = []
-        self._reader = self._reply()
+        self._parser = self._reply()
 
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._text += _encoded(text)
         self._ended = last
         self._pieces = []
-        next(self._reader, None)
+        next(self._parser, None)
         # Arguments stand between any two names, so names are never joined.
         runs = groupby(self._pieces, key=lambda piece: piece.kind)
         return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
 
-    def _reply(self) -> Reading[None]:
-        if (thinking := self._thinking) and ((yield from self._take(thinking.opening)) or thinking.begun):
-            self.is_thinking = True
-            yield from self._skip("\n")
-            yield from self._until([thinking.closing], "reasoning_content")
-            self.is_thinking = False
-            self._at += len(thinking.closing)
-            yield from self._skip("\n")
+    def _reply(self) -> Parsing[None]:
+        if self._thinking:
+            yield from self._reasoning(self._thinking)
         if self._tools:  # a reply that is all JSON may be a call without tags
             yield from self._calls()
         openings = (HERMES_OPENING, MISTRAL_OPENING, LLAMA_OPENING) if self._tools else ()
         while found := (yield from self._until(openings, "content")):
-            start, self._at = self._at, self._at + len(found[1])
+            new_lines, opening = found
+            start = self._at
+            self._at += len(opening)
             if not (yield from self._calls()):
-                self._emit("content", found[0] + self._between(start, self._at))
+                self._emit("content", new_lines + self._between(start, self._at))
 
-    def _calls(self) -> Reading[bool]:
+    def _reasoning(self, thinking: Thinking) -> Parsing[None]:
+        opened = yield from self._take(thinking.opening)
+        if not (opened or thinking.begun):
+            return
+        self.is_thinking = True
+        yield from self._skip("\n")
+        yield from self._until([thinking.closing], "reasoning_content")
+        self.is_thinking = False
+        self._at += len(thinking.closing)
+        yield from self._skip("\n")
+
+    def _calls(self) -> Parsing[bool]:
         """Hermes and Qwen put one between tags, Mistral lists them, and Llama 3 separates them by semicolons."""
         start = self._at
         listed = yield from self._take("[")
@@ -81,31 +94,33 @@ class Splitter:
         yield from self._skip(" \n")
         return True
 
-    def _call(self) -> Reading[bool]:
+    def _call(self) -> Parsing[bool]:
         start = self._at
         if name := (yield from self._take(*(tool + MISTRAL_ARGUMENTS for tool in self._tools))):
             return (yield from self._named(name.removesuffix(MISTRAL_ARGUMENTS)))
-        heads = (
-            ["{"],
-            ['"name"'],
-            [":"],
-            [f'"{tool}"' for tool in self._tools],
-            [","],
-            ['"arguments"', '"parameters"'],
-        )
-        taken = []
-        for options in (*heads, [":"]):
-            if (option := (yield from self._take(*options))) is None:
-                break
-            taken.append(option)
-        if len(taken) > len(heads) and (yield from self._named(taken[3][1:-1])):
-            if (yield from self._take(",", "}")) == ",":
+        if not (yield from self._take("{")):
+            return False
+        name = yield from self._usual_head()
+        if name and (yield from self._named(name)):
+            if (yield from self._take(",", "}")) == ",":  # other keys follow the arguments
                 yield from self._container(None, depth=1)
             return True
         self._at = start
-        return bool(taken) and (yield from self._unusual_call())
+        return (yield from self._unusual_call())
 
-    def _named(self, name: str) -> Reading[bool]:
+    def _usual_head(self) -> Parsing[str | None]:
+        """Reads `"name": "TOOL", "arguments":` and returns the tool, so that its arguments can be streamed."""
+        if not ((yield from self._take('"name"')) and (yield from self._take(":"))):
+            return None
+        quoted_name = yield from self._take(*(f'"{tool}"' for tool in self._tools))
+        if not quoted_name:
+            return None
+        for options in ([","], ['"arguments"', '"parameters"'], [":"]):
+            if not (yield from self._take(*options)):
+                return None
+        return quoted_name[1:-1]
+
+    def _named(self, name: str) -> Parsing[bool]:
         if not (yield from self._take("{")):
             return False
         self._emit("name", name)
@@ -113,7 +128,7 @@ class Splitter:
         yield from self._container("arguments", depth=1)
         return True
 
-    def _unusual_call(self) -> Reading[bool]:
+    def _unusual_call(self) -> Parsing[bool]:
         """One with its keys in another order, or its arguments missing or in a string, is known only when whole."""
         start = self._at
         if start < self._not_a_call_until:  # or each opening in an unclosed object would read all the rest again
@@ -135,7 +150,7 @@ class Splitter:
             self._emit("arguments", written)
         return known
 
-    def _container(self, kind: Kind | None, depth: int) -> Reading[None]:
+    def _container(self, kind: Kind | None, depth: int) -> Parsing[None]:
         """Reads to the end of a JSON object. One that was never closed ends at a tag."""
         quoted = escaped = done = False
         while not done:
@@ -143,21 +158,26 @@ class Splitter:
             while not done and self._at < len(self._text):
                 character = chr(self._text[self._at])
                 if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
+                    quoted = escaped or character != '"'
+                    escaped = not escaped and character == "\\"
                 elif character == "<":
                     done = True
                     break
                 else:
                     quoted = character == '"'
-                    depth += (character in "{[") - (character in "}]")
-                    done = depth == 0 and character in "}]"
+                    if character in "{[":
+                        depth += 1
+                    elif character in "}]":
+                        depth -= 1
+                        done = depth == 0
                 self._at += 1
             if kind:
                 self._emit(kind, self._between(start, self._at))
-            if not (done := done or self._ended):
+            done = done or self._ended
+            if not done:
                 yield
 
-    def _until(self, markers: Collection[str], kind: Kind) -> Reading[tuple[str, str] | None]:
+    def _until(self, markers: Collection[str], kind: Kind) -> Parsing[tuple[str, str] | None]:
         """Emits the text before the first marker, and stops at it. Returns the new lines before it, and the marker."""
         encoded = [_encoded(marker) for marker in markers]
         pattern = re.compile(b"|".join(map(re.escape, encoded)))
@@ -191,7 +211,7 @@ class Splitter:
         )
         return min(starts, default=size)
 
-    def _take(self, *options: str) -> Reading[str | None]:
+    def _take(self, *options: str) -> Parsing[str | None]:
         """Moves past white space and one of the options, or else stays. No option may be a prefix of another."""
         start = yield from self._end_of_run(_WHITE_SPACE)
         encoded = {_encoded(option): option for option in options}
@@ -206,10 +226,10 @@ class Splitter:
                 return None
             yield
 
-    def _skip(self, characters: str) -> Reading[None]:
+    def _skip(self, characters: str) -> Parsing[None]:
         self._at = yield from self._end_of_run(characters)
 
-    def _end_of_run(self, characters: str) -> Reading[int]:
+    def _end_of_run(self, characters: str) -> Parsing[int]:
         other = re.compile(f"[^{characters}]".encode())
         searched = self._at
         while not (found := other.search(self._text, searched)) and not self._ended:

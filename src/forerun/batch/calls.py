@@ -29,6 +29,8 @@ _URLS = (CHAT.path, COMPLETIONS.path)
 
 @dataclass(frozen=True)
 class RowTranslator:
+    """Writes each row as a body of OpenAI's API, so that it gets the answer that the server would give."""
+
     service: Service
     recipe: Recipe
     chosen: Mapping[str, Any]  # the command's sampling options
@@ -37,7 +39,8 @@ class RowTranslator:
     first_turn_only: bool
 
     def setup(self) -> Setup:
-        decoder, defaults = self.service.decoder, self.service.defaults
+        decoder = self.service.decoder
+        defaults = self.service.defaults
         options = {**self.chosen, "max_tokens": defaults.max_tokens, "system": self.system, "raw": self.raw or None}
         settings = decoder_settings(decoder, self.recipe)
         for name, value in options.items():
@@ -74,7 +77,8 @@ class RowTranslator:
         return CHAT.open(self._service_for(body), self._with_system(body), caller)
 
     def _whole_request(self, row: Row, body: Json, caller: Caller) -> tuple[Call, Writer]:
-        url, method = row.fields.get("url"), row.fields.get("method")
+        url = row.fields.get("url")
+        method = row.fields.get("method")
         if url and url not in _URLS:
             raise ForerunError(f"url must be {' or '.join(_URLS)}, not {url!r:.60}")
         if method and str(method).upper() != "POST":
@@ -96,8 +100,8 @@ class RowTranslator:
 
     def _service_for(self, body: Json) -> Service:
         """A greedy default gives way to a row that asks for sampling, as it does to an option such as --top-p."""
-        queries = asks_for_sampling(body) or body.get("n") not in (None, 1)
-        return self._sampling_service if queries and body.get("temperature") is None else self.service
+        wants_sampling = asks_for_sampling(body) or body.get("n") not in (None, 1)
+        return self._sampling_service if wants_sampling and body.get("temperature") is None else self.service
 
     @cached_property
     def _sampling_service(self) -> Service:

@@ -115,7 +115,8 @@ def _line(cells: dict[str, str]) -> Json:
     details = json.loads(cells.pop("details"))
     del cells["error"]
     filled = {name: cell for name, cell in cells.items() if cell or name == "text"}
-    return {**{name: int(cell) if name in _COUNTS else _unguarded(cell) for name, cell in filled.items()}, **details}
+    values = {name: int(cell) if name in _COUNTS else _unguarded(cell) for name, cell in filled.items()}
+    return {**values, **details}
 
 
 def _guarded(cell: object) -> object:

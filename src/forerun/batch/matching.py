@@ -56,16 +56,16 @@ def match_answers(job: Job, lines: Iterable[Json], path: Path) -> Matches:
             positions[answer.number] = free_rows[answer.key].popleft()
 
     left_over = [answer for answer in moved if answer.number not in positions]
-    strangers = [answer for answer in left_over if answer.key not in reader.position_of_key]
-    if 2 * len(strangers) > len(stored):
-        position = position_of_index.get(strangers[0].row_index)
+    unmatched = [answer for answer in left_over if answer.key not in reader.position_of_key]
+    if 2 * len(unmatched) > len(stored):
+        position = position_of_index.get(unmatched[0].row_index)
         where = "" if position is None else f", from {job.rows[position].place} of the input on"
         cause = "prompts, or with other options or another path to the model" if reader.saw_version1 else "prompts"
         raise ForerunError(
-            f"{path} holds answers to other {cause} ({len(strangers)} of its {len(stored)}{where}): {START_AGAIN}"
+            f"{path} holds answers to other {cause} ({len(unmatched)} of its {len(stored)}{where}): {START_AGAIN}"
         )
     taken = set(positions.values())
-    changed = (position_of_index.get(answer.row_index) for answer in strangers)
+    changed = (position_of_index.get(answer.row_index) for answer in unmatched)
     return Matches(
         kept={number: position for number, position in positions.items() if number not in reader.unfinished},
         superseded={answer.number for answer in left_over},
@@ -118,7 +118,7 @@ class _Reader:
             earlier = dict(line["settings"])
             # A higher limit changes only the answers that reached the lower one, and those are done again.
             earlier_limit = earlier.get("max_tokens")
-            if isinstance(earlier_limit, int) and earlier_limit < (setup.max_tokens or earlier_limit + 1):
+            if isinstance(earlier_limit, int) and (setup.max_tokens is None or setup.max_tokens > earlier_limit):
                 earlier["max_tokens"] = setup.settings.get("max_tokens")
             if found := differences(earlier, setup.settings):
                 self._refuse(found)

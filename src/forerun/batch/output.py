@@ -27,7 +27,7 @@ log = logging.getLogger("forerun")
 
 
 class Answers:
-    """A row that finishes before its turn waits in a journal, so that neither memory nor a kill is a concern."""
+    """A row that finishes before those above it waits in a journal, so that neither memory nor a kill is a concern."""
 
     def __init__(self, path: Path, out: BinaryIO, out_format: Format, job: Job) -> None:
         self._path = path

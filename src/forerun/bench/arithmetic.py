@@ -24,15 +24,19 @@ class Sum(NamedTuple):
 
 def arithmetic_questions(count: int) -> dict[Question, int]:
     """The same ones every time."""
-    numbers = random.Random(0)
-    problems = (draw_problem(numbers, place) for place in range(count))
-    return {Question(str(place), "arithmetic", text): sums[-1].result for place, (text, sums) in enumerate(problems, 1)}
+    rng = random.Random(0)
+    problems = (draw_problem(rng, number) for number in range(count))
+    return {
+        Question(str(number), "arithmetic", text): sums[-1].result for number, (text, sums) in enumerate(problems, 1)
+    }
 
 
-def draw_problem(numbers: random.Random, place: int) -> tuple[str, list[Sum]]:
+def draw_problem(rng: random.Random, number: int) -> tuple[str, list[Sum]]:
     """Its text, and the two sums that solve it."""
-    a, b, c = numbers.randint(3, 19), numbers.randint(3, 12), numbers.randint(2, 9)
-    text, (first, sign, second, next_sign, third) = (
+    a = rng.randint(3, 19)
+    b = rng.randint(3, 12)
+    c = rng.randint(2, 9)
+    kinds = (
         (
             f"A shelf holds {a} boxes of {b} candles. A customer buys {c} candles. How many are left?",
             (a, "*", b, "-", c),
@@ -51,7 +55,8 @@ def draw_problem(numbers: random.Random, place: int) -> tuple[str, list[Sum]]:
             (a * 10, "-", b, "+", c * 5),
         ),
         (f"Tom has {a} stamps. Eva has {c} times as many. How many have they together?", (a, "*", c, "+", a)),
-    )[place % 6]
+    )
+    text, (first, sign, second, next_sign, third) = kinds[number % len(kinds)]
     between = _SIGNS[sign](first, second)
     sums = [Sum(first, sign, second, between), Sum(between, next_sign, third, _SIGNS[next_sign](between, third))]
     return f"{text} {_ASK}", sums

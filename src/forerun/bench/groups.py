@@ -1,6 +1,7 @@
 """Divides recipes into races that each have their own baseline."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from forerun.engine.decoder import Decoder, make_decoders, warm_up
 from forerun.engine.store import ModelStore
@@ -15,11 +16,14 @@ def make_race_groups(models: ModelStore, recipes: Sequence[Recipe]) -> list[list
     """Each starts with plain decoding of its recipes' target."""
     groups: list[list[Recipe]] = []
     for recipe in recipes:
-        group = next((own for own in groups if own[0].target == recipe.target and len(own) <= _MOST_RIVALS), None)
+        with_room = (group for group in groups if group[0].target == recipe.target and len(group) <= _MOST_RIVALS)
+        group = next(with_room, None)
         if group is None:
-            groups.append(group := [plain_form(recipe)])
+            group = [plain_form(recipe)]
+            groups.append(group)
         if recipe.name != group[0].name:
             group.append(recipe)
     decoders = make_decoders(models, [recipe for group in groups for recipe in group])
     warm_up(decoders)
-    return [[decoders.pop(0) for _ in group] for group in groups]
+    remaining = iter(decoders)
+    return [list(islice(remaining, len(group))) for group in groups]

@@ -17,7 +17,8 @@ from forerun.models.tensors import FLOAT_BYTES
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _CONTEXT = 128
-_BLAS_SIZE = 2048
+_BLAS_SIZE = 2048  # large enough for BLAS to reach its peak
+_BLAS_PRODUCTS = 4
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def measure_passes(models: ModelStore) -> PassReport | None:
             **reads,  # type: ignore[dict-item]
             "peak": partial(_core.multiply_adds, pool, rounds),
             "prefill": partial(run_chain, target, cache, prefill, 1),
-            "blas": lambda: [np.matmul(left, right, out=product) for _ in range(4)],
+            "blas": lambda: [np.matmul(left, right, out=product) for _ in range(_BLAS_PRODUCTS)],
             "rest": partial(time.sleep, 0.2),  # BLAS's threads spin on for a while
         }
         with threadpool_limits(pool.threads):
@@ -75,7 +76,8 @@ def measure_passes(models: ModelStore) -> PassReport | None:
     finally:
         target.close(cache)
         target.forget()
-    bandwidth, peak = arena.bytes().size / min(seconds[name] for name in reads), peak_work / seconds["peak"]
+    bandwidth = arena.bytes().size / min(seconds[name] for name in reads)
+    peak = peak_work / seconds["peak"]
     row_seconds = target.model.multiply_adds(with_logits=True) / peak if target.weights in FLOAT_BYTES else 0
     return PassReport(
         context=context,
@@ -83,7 +85,7 @@ def measure_passes(models: ModelStore) -> PassReport | None:
         bandwidth=bandwidth,
         streamed=target.streamed_bytes / seconds[1],
         multiply_adds=peak,
-        blas_multiply_adds=4 * _BLAS_SIZE**3 / seconds["blas"],
+        blas_multiply_adds=_BLAS_PRODUCTS * _BLAS_SIZE**3 / seconds["blas"],
         prefill_multiply_adds=prefill * target.model.multiply_adds(with_logits=False) / seconds["prefill"],
         prefill_tokens_per_second=prefill / seconds["prefill"],
     )

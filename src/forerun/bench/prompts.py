@@ -64,7 +64,8 @@ def select_questions(questions: list[Question], path: Path, ids: str | None, per
     if per_task is None:
         return questions
     check_integer("--per-task", per_task, 1)
-    taken, chosen = Counter[str](), []
+    taken = Counter[str]()
+    chosen = []
     for question in questions:
         taken[question.task] += 1
         if taken[question.task] <= per_task:
@@ -77,7 +78,8 @@ def _parse(row: Row, path: Path) -> Question:
         prompt = row.prompt()
     except ForerunError as error:
         raise ForerunError(f"{path}, {row.place}: {error}") from None
-    name, task = row.label("question_id", "custom_id", "id") or str(row.line), row.label("category") or "prompts"
+    name = row.label("question_id", "custom_id", "id") or str(row.line)
+    task = row.label("category") or "prompts"
     task = "chat" if task in _CHAT else task
     if isinstance(prompt, str):
         return Question(name, task, prompt)

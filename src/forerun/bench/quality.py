@@ -24,11 +24,11 @@ class Quality:
 
 
 class QualityScorer:
-    """Collects a race's answers, and judges them when the timing is over."""
+    """Collects a race's answers, and marks them when the timing is over."""
 
-    def __init__(self, keys: Mapping[str, int]) -> None:
-        """`keys` has the right answers, by the questions' ids, if they are known."""
-        self._keys = keys
+    def __init__(self, answer_key: Mapping[str, int]) -> None:
+        """`answer_key` has the right answers, by the questions' ids, if they are known."""
+        self._answer_key = answer_key
         self._unmarked: dict[tuple[str, int], tuple[Decoder, Question, Sampling, Output]] = {}
         self._marks: dict[str, tuple[Fit, list[bool]]] = {}
 
@@ -40,22 +40,20 @@ class QualityScorer:
     def mark(self) -> None:
         """Takes a pass over each answer so far."""
         for (recipe, _), (plain, question, sampling, output) in self._unmarked.items():
-            fit, verdicts = self._marks.get(recipe) or self._marks.setdefault(recipe, (Fit(plain), []))
+            if recipe not in self._marks:
+                self._marks[recipe] = Fit(plain), []
+            fit, verdicts = self._marks[recipe]
             fit.add(question.prompt(plain.models.model.tokenizer), sampling, output.token_ids)
-            verdicts.append(bool(self._keys) and is_right(output.text, self._keys[question.id]))
+            verdicts.append(bool(self._answer_key) and is_right(output.text, self._answer_key[question.id]))
         self._unmarked = {}
 
     def qualities(self, measurements: Sequence[Measurement]) -> list[Quality]:
         self.mark()
         scores = {row.recipe: row for row in score(measurements) if row.task == ALL_TASKS}
-        return [
-            Quality(
-                recipe,
-                scores[recipe].guarantee,
-                scores[recipe].speed_up,
-                *fit.divergence(),
-                sum(verdicts) if self._keys else None,
-                len(verdicts),
-            )
-            for recipe, (fit, verdicts) in self._marks.items()
-        ]
+        rows = []
+        for recipe, (fit, verdicts) in self._marks.items():
+            divergence, error = fit.divergence()
+            right = sum(verdicts) if self._answer_key else None
+            total = scores[recipe]
+            rows.append(Quality(recipe, total.guarantee, total.speed_up, divergence, error, right, len(verdicts)))
+        return rows

@@ -1,5 +1,6 @@
 """Recipes take turns, step by step on the same prompt, so that a machine whose speed drifts treats them alike."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ ALL_TASKS = "all"
 
 @dataclass(frozen=True)
 class Measurement:
+    """One recipe's answer to one prompt."""
+
     question: str
     task: str
     recipe: str
@@ -61,7 +64,7 @@ def run_race(
     questions: Sequence[Question],
     sampling: Sampling,
     progress: Callable[[str], None],
-    cue: Callable[[Question], None] = lambda _: None,
+    before_each: Callable[[Question], None] = lambda _: None,
     collect: Callable[[Decoder, Decoder, int, Question, Sampling, Output], None] = lambda *_: None,
     start: int = 0,
 ) -> list[Measurement]:
@@ -69,53 +72,68 @@ def run_race(
     requests = {decoder: make_requests(decoder, questions, sampling) for decoder in decoders}
     measurements = []
     for number, question in enumerate(questions):
-        cue(question)
-        first = (start + number) % len(decoders)
-        outputs = take_turns({decoder: requests[decoder][number] for decoder in (*decoders[first:], *decoders[:first])})
-        plain = outputs[decoders[0]]
-        plain_rate = rate(len(plain.token_ids), plain.stats)
+        before_each(question)
+        first = (start + number) % len(decoders)  # each has its turn at going first
+        order = [*decoders[first:], *decoders[:first]]
+        outputs = take_turns({decoder: requests[decoder][number] for decoder in order})
+        rates = []
         for decoder in decoders:
             output = outputs[decoder]
-            tokens, same = len(output.token_ids), output.token_ids == plain.token_ids
-            own_rate = rate(tokens, output.stats)
-            speed_up = own_rate / plain_rate if own_rate and plain_rate else None
-            measurements.append(
-                Measurement(
-                    question.id, question.task, decoder.name, tokens, output.stats, speed_up, same, output.guarantee
-                )
-            )
+            measurements.append(_measurement(question, decoder.name, output, plain=outputs[decoders[0]]))
             collect(decoder, decoders[0], start + number, question, requests[decoder][number].sampler.options, output)
-        rates = (
-            f"{measurement.recipe} {rate(measurement.tokens, measurement.stats) or 0:.1f}"
-            for measurement in measurements[-len(decoders) :]
-        )
+            rates.append(f"{decoder.name} {rate(len(output.token_ids), output.stats) or 0:.1f}")
         progress(f"{number + 1}/{len(questions)}: {', '.join(rates)} tokens/s")
     return measurements
 
 
+def _measurement(question: Question, recipe: str, output: Output, plain: Output) -> Measurement:
+    recipe_rate = rate(len(output.token_ids), output.stats)
+    plain_rate = rate(len(plain.token_ids), plain.stats)
+    return Measurement(
+        question=question.id,
+        task=question.task,
+        recipe=recipe,
+        tokens=len(output.token_ids),
+        stats=output.stats,
+        speed_up=recipe_rate / plain_rate if recipe_rate and plain_rate else None,
+        same_text=output.token_ids == plain.token_ids,
+        guarantee=output.guarantee,
+    )
+
+
 def take_turns(requests: Mapping[Decoder, Request]) -> dict[Decoder, Output]:
-    """Whichever has said least takes the next step. Each output's times count its own steps only."""
-    pages = sum(-(-(r.longest + MOST_NODES) // decoder.loop.backend.page_slots) for decoder, r in requests.items())
-    if len(requests) > 1 and pages > min(decoder.loop.backend.total_pages for decoder in requests):
+    """Whichever has generated least takes the next step. Each output's times count its own steps only."""
+    if len(requests) > 1 and not _fit_together(requests):
         return {decoder: take_turns({decoder: request})[decoder] for decoder, request in requests.items()}
-    seconds = {decoder: [0.0, 0.0] for decoder in requests}  # to the first token, and after it
+    prefill_seconds = dict.fromkeys(requests, 0.0)
+    decode_seconds = dict.fromkeys(requests, 0.0)
     for decoder, request in requests.items():
         decoder.forget()
-        request.owner = decoder.name  # or the first to read the prompt would read it for all
+        request.owner = decoder.name  # or the first one's prefill would serve all, through the prefix cache
         decoder.loop.add(request)
     while waiting := [decoder for decoder, request in requests.items() if not request.finished]:
         decoder = min(waiting, key=lambda decoder: requests[decoder].generated)
-        started, start = requests[decoder].generated > 0, decoder.models.clock()
+        seconds = decode_seconds if requests[decoder].generated else prefill_seconds
+        start = decoder.models.clock()
         decoder.loop.step()
-        seconds[decoder][started] += decoder.models.clock() - start
+        seconds[decoder] += decoder.models.clock() - start
     outputs = {}
     for decoder, request in requests.items():
         if request.error:
             raise request.error
         assert request.output
-        request.stats.first_token_seconds, request.stats.decode_seconds = seconds[decoder]
+        request.stats.first_token_seconds = prefill_seconds[decoder]
+        request.stats.decode_seconds = decode_seconds[decoder]
         outputs[decoder] = request.output
     return outputs
+
+
+def _fit_together(requests: Mapping[Decoder, Request]) -> bool:
+    """The decoders share the target's KV cache."""
+    pages = 0
+    for decoder, request in requests.items():
+        pages += math.ceil((request.longest + MOST_NODES) / decoder.loop.backend.page_slots)
+    return pages <= min(decoder.loop.backend.total_pages for decoder in requests)
 
 
 def rate(tokens: int, stats: Stats) -> float | None:
@@ -133,8 +151,10 @@ def score(measurements: Sequence[Measurement]) -> list[Score]:
 
 def scores_to_show(measurements: Sequence[Measurement]) -> list[Score]:
     """With one task, its rows are the totals."""
-    is_one_task = len({measurement.task for measurement in measurements}) == 1
-    return [row for row in score(measurements) if not (is_one_task and row.task == ALL_TASKS != measurements[0].task)]
+    tasks = {measurement.task for measurement in measurements}
+    if len(tasks) == 1:
+        return [row for row in score(measurements) if row.task in tasks]
+    return score(measurements)
 
 
 def _score(task: str, recipe: str, measurements: list[Measurement]) -> Score:

@@ -1,6 +1,7 @@
 """A report as tables in the terminal."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from rich import box
 from rich.console import Console
@@ -41,7 +42,7 @@ def acceptance_cells(row: Acceptance) -> list[str]:
 
 
 def leaderboard_cells(row: LeaderboardRow) -> list[str]:
-    figures = (x for pair in zip(row.tokens_per_pass, row.speed_up, strict=True) for x in pair)
+    figures = chain.from_iterable(zip(row.tokens_per_pass, row.speed_up, strict=True))
     return [row.recipe, row.guarantee, *map(_figure, figures)]
 
 

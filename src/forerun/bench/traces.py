@@ -21,7 +21,7 @@ REPLAY_NOTE = (
     "them (recycling, and ngram-logits with rejected) see less than in a real run."
 )
 
-_BATCH = 12
+_BATCH = 12  # prompts that are recorded at once
 
 
 def record(
@@ -35,13 +35,15 @@ def record(
         raise ForerunError("a trace cannot hold an encoder's input: record a decoder-only model")
     recorder = Recorder()
     decoder = Decoder(models, "recorder", recorder, Keyed())
-    requests, recordings = make_requests(decoder, questions, sampling), []
+    requests = make_requests(decoder, questions, sampling)
+    recordings = []
     for first in range(0, len(requests), _BATCH):
         decoder.complete(requests[first : first + _BATCH])
         pairs = zip(requests[first : first + _BATCH], questions[first:], strict=False)
         recordings += [recorder.take(request, question.id, question.task) for request, question in pairs]
         progress(f"Recorded {len(recordings)}/{len(requests)}")
-    model, draft = models.model, None if models.named_draft.name is None else _findable(str(models.named_draft.name))
+    model = models.model
+    draft = None if models.named_draft.name is None else _findable(str(models.named_draft.name))
     return Trace(
         _findable(model.name), model.tokenizer.digest, models.packed, draft, models.context, sampling, costs, recordings
     )
@@ -53,7 +55,7 @@ def _findable(name: str) -> str:
 
 
 def recorded_questions(trace: Trace) -> list[Question]:
-    return [Question(r.id, r.task, "", r.tokens[: r.prompt_length]) for r in trace.recordings]
+    return [Question(each.id, each.task, "", each.tokens[: each.prompt_length]) for each in trace.recordings]
 
 
 def replay_decoders(models: ReplayedModels, recipes: Sequence[Recipe]) -> list[Decoder]:
@@ -74,9 +76,9 @@ def replay(
     questions: Sequence[Question],
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Measurement]:
-    recordings = {tuple(r.tokens[: r.prompt_length]): r for r in trace.recordings}
+    recordings = {tuple(each.tokens[: each.prompt_length]): each for each in trace.recordings}
 
-    def cue(question: Question) -> None:
+    def select_recording(question: Question) -> None:
         models.target.recording = recordings[tuple(question.tokens)]
 
-    return run_race(decoders, questions, trace.sampling, progress, cue)
+    return run_race(decoders, questions, trace.sampling, progress, before_each=select_recording)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from forerun.recipes.recipe import Recipe
 
 JSON_VERSION = 1
+_CHAIN_LENGTH = 4
 _VERDICTS = {True: "holds", False: "BREACH", None: "note"}
 
 
@@ -48,11 +49,12 @@ def audit(
     recipe = _recipe(speculate, drafter, verifier)
     questions = load_questions(prompts, columns=table.columns)
     models = model.open()
-    texts, findings = [question.prompt(models.model.tokenizer) for question in questions], []
+    texts = [question.prompt(models.model.tokenizer) for question in questions]
+    findings = []
     try:
         decoder, plain = make_decoders(models, [recipe, plain_form(recipe)])
         if not (speculate or verifier) and decoder.loop.drafter.drawn not in ("ranked", "selected"):
-            decoder.loop.verifier = Rejection()  # only a ratio rule puts a sampled guess's law to the test
+            decoder.loop.verifier = Rejection()  # only a ratio rule puts a sampled guess's distribution to the test
         guarantee = decoder.loop.verifier.guarantee
         note(f"{recipe.name} claims {guarantee}")
         for finding in Audit(decoder, plain, texts, options, tokens, note).run():
@@ -81,11 +83,11 @@ def _recipe(speculate: str | None, drafter: str | None, verifier: str | None) ->
 
     recipe = SAMPLED_DRAFTS if verifier and not (speculate or drafter) else find_recipe(speculate or "auto")
     if drafter:
-        own = _load(drafter)
-        is_source = issubclass(own if isinstance(own, type) else type(own), Source)
-        recipe = dataclasses.replace(
-            recipe, drafter=chain(part(own) if isinstance(own, type) else own, 4) if is_source else own
-        )
+        loaded = _load(drafter)  # a class, or an instance
+        is_class = isinstance(loaded, type)
+        if issubclass(loaded if is_class else type(loaded), Source):  # a source needs a policy to grow its draft
+            loaded = chain(part(loaded) if is_class else loaded, _CHAIN_LENGTH)
+        recipe = dataclasses.replace(recipe, drafter=loaded)
     if verifier:
         recipe = dataclasses.replace(recipe, verifier=_load(verifier) if ":" in verifier else verifier)
     return dataclasses.replace(recipe, name=" with ".join(filter(None, (speculate, drafter, verifier))) or "auto")

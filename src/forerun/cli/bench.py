@@ -19,16 +19,19 @@ if TYPE_CHECKING:
     from forerun.engine.decoder import Decoder
     from forerun.sampling.options import Sampling
 
+_DEFAULT_TOKENS = 64
+_ARITHMETIC_TOKENS = 160  # enough to work a problem out
 
-def _replay(text: str) -> Any:
+
+def _replay_option(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Replay")
 
 
-def _methods(text: str, *names: str) -> Any:
+def _methods_option(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Comparing methods")
 
 
-def _load(text: str) -> Any:
+def _load_option(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Load")
 
 
@@ -43,16 +46,20 @@ class RaceOptions(ColumnOptions):
     race: Annotated[bool, typer.Option(help="Race the recipes.")] = True
     passes: Annotated[bool, typer.Option(help="Time a pass by rows, beside the machine's limits.")] = True
     explain: Explain = False
-    leaderboard: Annotated[bool, _methods("Race every recipe, at temperatures 0 and 1.", "--leaderboard")] = False
-    bound: Annotated[bool, _methods("Compare the exact rules with the best possible acceptance.", "--bound")] = False
-    arithmetic: Annotated[int | None, _methods("Race on so many word problems, and mark the answers.")] = None
-    record: Annotated[Path | None, _replay("Write a trace of the prompts, with their text and answers.")] = None
-    save_costs: Annotated[Path | None, _replay("Write this machine's table of pass costs.")] = None
-    replay: Annotated[Path | None, _replay("Race on this trace, without the target.")] = None
-    costs: Annotated[Path | None, _replay("Replay with this table of pass costs, not the trace's own.")] = None
-    clients: Annotated[str | None, _load("Load a server with so many clients at once, such as 1,4,16.")] = None
-    server: Annotated[list[str] | None, _load("NAME=URL of another server to load in turn. Repeatable.")] = None
-    requests: Annotated[int, _load("At least this many for each number of clients.")] = 16
+    leaderboard: Annotated[bool, _methods_option("Race every recipe, at temperatures 0 and 1.", "--leaderboard")] = (
+        False
+    )
+    bound: Annotated[bool, _methods_option("Compare the exact rules with the best possible acceptance.", "--bound")] = (
+        False
+    )
+    arithmetic: Annotated[int | None, _methods_option("Race on so many word problems, and mark the answers.")] = None
+    record: Annotated[Path | None, _replay_option("Write a trace of the prompts, with their text and answers.")] = None
+    save_costs: Annotated[Path | None, _replay_option("Write this machine's table of pass costs.")] = None
+    replay: Annotated[Path | None, _replay_option("Race on this trace, without the target.")] = None
+    costs: Annotated[Path | None, _replay_option("Replay with this table of pass costs, not the trace's own.")] = None
+    clients: Annotated[str | None, _load_option("Load a server with so many clients at once, such as 1,4,16.")] = None
+    server: Annotated[list[str] | None, _load_option("NAME=URL of another server to load in turn. Repeatable.")] = None
+    requests: Annotated[int, _load_option("At least this many for each number of clients.")] = 16
 
     @property
     def recipes(self) -> list[str]:
@@ -92,7 +99,8 @@ def bench(
     asked = [name for name in runs if getattr(options, name) != getattr(RaceOptions, name)]
     if len(asked) > 1:
         raise ForerunError(f"--{asked[1]} does not go with --{asked[0]}: run it by itself")
-    results = (runs[asked[0]] if asked else _measure)(model, sampling, options)
+    run = runs[asked[0]] if asked else _measure
+    results = run(model, sampling, options)
     if as_json:
         print(json.dumps(results.as_json()))
     else:
@@ -120,32 +128,36 @@ def _measure(model: ModelOptions, sampling: SamplingOptions, options: RaceOption
         TRACE.check_replaceable(options.record)
     if options.save_costs and options.save_costs.exists():
         read_cost_table(options.save_costs)  # anything else is not ours to replace
-    recipes, keys = find_recipes(["off", *options.recipes]), {}
+    recipes = find_recipes(["off", *options.recipes])
+    answer_key = {}
     if options.arithmetic is None:
-        chosen, questions = _sampling(sampling), options.questions()
+        chosen = _sampling(sampling)
+        questions = options.questions()
     else:
         _refuse(options, "arithmetic", "prompts", "prompt_column", "ignore_column", "ids", "per_task")
         problems = arithmetic_questions(check_integer("--arithmetic", options.arithmetic, 1, 10_000))
-        chosen, questions = _sampling(sampling, max_new_tokens=160), list(problems)
-        keys = {question.id: answer for question, answer in problems.items()}
+        chosen = _sampling(sampling, max_new_tokens=_ARITHMETIC_TOKENS)
+        questions = list(problems)
+        answer_key = {question.id: answer for question, answer in problems.items()}
     models = model.open()
-    groups, scorer = make_race_groups(models, recipes), QualityScorer(keys)
+    groups = make_race_groups(models, recipes)
+    scorer = QualityScorer(answer_key)
     if options.record or options.save_costs:
         table = measure_cost_table(models)
         if options.save_costs:
             table.write(options.save_costs)
         if options.record:
             record(models, questions, chosen, table, note).write(options.record)
-    races = (run_race(group, questions, chosen, note, collect=scorer.collect) for group in groups if options.race)
-    measurements = [measurement for race in races for measurement in race]
-    quality = (
-        scorer.qualities(measurements)
-        if keys or any(measurement.guarantee == "lossy" for measurement in measurements)
-        else []
-    )
+    measurements = []
+    explanations: dict[str, list[str]] = {}
+    for group in groups:
+        if options.race:
+            measurements += run_race(group, questions, chosen, note, collect=scorer.collect)
+        explanations |= _explanations(group, options)
+    is_any_lossy = any(measurement.guarantee == "lossy" for measurement in measurements)
+    quality = scorer.qualities(measurements) if answer_key or is_any_lossy else []
     passes = measure_passes(models) if options.passes else None
-    explanations = {name: lines for group in groups for name, lines in _explanations(group, options).items()}
-    return Report(describe_setup(models, chosen), measurements, passes, [], explanations, quality=quality)
+    return Report(describe_setup(models, chosen), measurements, passes, explanations=explanations, quality=quality)
 
 
 def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
@@ -157,11 +169,13 @@ def _leaderboard(model: ModelOptions, sampling: SamplingOptions, options: RaceOp
     if sampling.temperature is not None:
         raise ForerunError("--temperature does not go with --leaderboard, which runs at 0 and 1")
     every = (*NAMED, *(method.recipe.name for method in registered_methods()))
-    recipes, chosen = find_recipes(options.recipes if options.speculate else every), _sampling(sampling)
-    questions, models = options.questions(), model.open()
+    recipes = find_recipes(options.recipes if options.speculate else every)
+    chosen = _sampling(sampling)
+    questions = options.questions()
+    models = model.open()
     leaderboard, notes = run_leaderboard(models, recipes, questions, chosen, note)
     setup = dataclasses.replace(describe_setup(models, chosen), temperature=None)
-    return Report(setup, [], None, notes, {}, leaderboard=leaderboard)
+    return Report(setup, notes=notes, leaderboard=leaderboard)
 
 
 def _bound(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions) -> "Report":
@@ -171,14 +185,13 @@ def _bound(model: ModelOptions, sampling: SamplingOptions, options: RaceOptions)
     from forerun.recipes.catalogue import NAMED
 
     _refuse(options, "bound", "record", "save_costs", "costs", "explain", "speculate")
-    chosen, questions = (
-        _sampling(sampling, do_sample=True),
-        options.questions(),
-    )
+    chosen = _sampling(sampling, do_sample=True)
+    questions = options.questions()
     models = model.open()
     models.load_draft("q8")
-    rates, method = measure_acceptance(make_decoders(models, [NAMED["off"]])[0], questions, chosen, note)
-    return Report(describe_setup(models, chosen), [], None, [method], {}, acceptance=rates)
+    (plain,) = make_decoders(models, [NAMED["off"]])
+    rates, method = measure_acceptance(plain, questions, chosen, note)
+    return Report(describe_setup(models, chosen), notes=[method], acceptance=rates)
 
 
 def _refuse(options: RaceOptions, mode: str, *names: str) -> None:
@@ -192,14 +205,16 @@ def _measure_load(model: ModelOptions, sampling: SamplingOptions, options: RaceO
     assert options.clients is not None
     _refuse(options, "clients", "record", "save_costs", "costs", "explain")
     questions = options.questions()
-    recipes, peers = options.recipes, options.server or ()
-    return measure_load(model, _sampling(sampling), recipes, questions, options.clients, peers, options.requests)
+    peers = options.server or ()
+    return measure_load(
+        model, _sampling(sampling), options.recipes, questions, options.clients, peers, options.requests
+    )
 
 
 def _sampling(options: SamplingOptions, **defaults: Any) -> "Sampling":
     from forerun.sampling.defaults import from_generation_config
 
-    chosen = from_generation_config({"max_new_tokens": 64, **defaults}, options.chosen())
+    chosen = from_generation_config({"max_new_tokens": _DEFAULT_TOKENS, **defaults}, options.chosen())
     return dataclasses.replace(chosen, seed=chosen.seed or 0)
 
 
@@ -220,7 +235,8 @@ def _replay_trace(model: ModelOptions, sampling: SamplingOptions, options: RaceO
     ]
     if fixed:
         raise ForerunError(f"--{fixed[0].replace('_', '-')} does not go with --replay: the trace has settled that")
-    trace, recipes = read_trace(options.replay), find_recipes(["off", *options.recipes])
+    trace = read_trace(options.replay)
+    recipes = find_recipes(["off", *options.recipes])
     questions = select_questions(recorded_questions(trace), options.replay, options.ids, options.per_task)
     table = read_cost_table(options.costs) if options.costs else trace.costs
     models = ReplayedModels(trace, table, **given)

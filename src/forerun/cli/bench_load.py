@@ -39,15 +39,14 @@ def measure_load(
     if others and (needed := prompts_needed(levels, requests)) > len(questions):
         notes.append(f"Prompts come more than once, which may favour the other servers: give {needed} of them.")
     with ExitStack() as stack:
-        own = [
-            stack.enter_context(own_server(n, [*arguments, f"--speculate={r}"]))
-            for n, r in (recipes or {"off": "off"}).items()
-        ]
-        plain = dataclasses.replace(own[0], name="off", fields={"speculate": False})
-        endpoints = [plain, *(own if recipes else ()), *others]
+        ours = []
+        for name, recipe in (recipes or {"off": "off"}).items():
+            ours.append(stack.enter_context(own_server(name, [*arguments, f"--speculate={recipe}"])))
+        plain = dataclasses.replace(ours[0], name="off", fields={"speculate": False})  # it needs no second process
+        endpoints = [plain, *ours, *others] if recipes else [plain, *others]
         mixed = random.Random(0).sample(questions, len(questions))  # so that each level has every task
         points = run_load(endpoints, levels, mixed, _as_fields(sampling), requests, note)
-    return Report(setup, [], None, notes, {}, points)
+    return Report(setup, notes=notes, load=points)
 
 
 def _peer(given: str) -> Endpoint:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 
-_USUAL_ANSWER = 512
+_USUAL_ANSWER = 512  # tokens that are kept free for an answer, without --max-tokens
 _PASTE_SECONDS = 0.02  # lines that come this close together were pasted, and make one message
 
 
@@ -45,7 +45,8 @@ def chat(
 
 
 def _converse(decoder: "Decoder", options: "Sampling", system: str | None, show_drafts: bool, explain: bool) -> None:
-    tokenizer, context = decoder.models.model.tokenizer, decoder.context
+    tokenizer = decoder.models.model.tokenizer
+    context = decoder.context
     if tokenizer.chat_template is None:
         raise ForerunError("the model has no chat template: choose an instruct model, or use forerun generate")
     room = context - min(options.max_tokens or _USUAL_ANSWER, context // 2)
@@ -64,10 +65,10 @@ def _converse(decoder: "Decoder", options: "Sampling", system: str | None, show_
             continue
         if dropped := (len(turns) - len(kept)) // 2:
             note(f"The context is full, so the oldest {'turn is' if dropped == 1 else f'{dropped} turns are'} dropped.")
-        said: list[str] = []
+        pieces: list[str] = []
         try:
             with closing(decoder.stream(request)) as chunks:
-                output = show_answer(chunks, show_drafts, said)
+                output = show_answer(chunks, show_drafts, pieces)
             note(f"{closing_line(output)}, {output.stats.cached_tokens} of {output.stats.prompt_tokens} tokens cached")
             if explain:
                 note(explanation(output, decoder.loop.explain()))
@@ -75,14 +76,17 @@ def _converse(decoder: "Decoder", options: "Sampling", system: str | None, show_
             if not sys.stdin.isatty():
                 raise
             note("Stopped.")
-        history = [*kept, {"role": "assistant", "content": "".join(said)}]
+        history = [*kept, {"role": "assistant", "content": "".join(pieces)}]
 
 
 def _latest_turns(tokenizer: "Tokenizer", opening: Messages, turns: Messages, room: int) -> Messages:
-    if len(tokenizer.encode(opening + turns, 4 * room)) <= room:
+    def length() -> int:
+        return len(tokenizer.encode(opening + turns, 4 * room))  # a bound that only refuses an absurd text
+
+    if length() <= room:
         return turns
-    # Dropping a turn means reading all the others again, so make room for several more.
-    while len(turns) > 1 and len(tokenizer.encode(opening + turns, 4 * room)) > room * 3 // 4:
+    # Dropping a turn means a new prefill of all the others, so make room for several more.
+    while len(turns) > 1 and length() > room * 3 // 4:
         turns = turns[2:]
     return turns
 

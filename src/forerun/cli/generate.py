@@ -70,14 +70,15 @@ def generate(
     text = _joined(piped.read(), None if prompt == "-" else prompt) if file is None else None
     models = model.open()
     given: Any = file
-    if not (file and models.model.traits.sound_bins):
+    if file and models.model.traits.sound_bins:
+        if system is not None or image:
+            raise ForerunError(f"{models.model.name} takes only sound: drop --system and --image")
+    else:
         if file is not None:
             before = "" if is_standard_input(file) else piped.read()
             text = _joined(before, decode_text(read_bytes(file), file))
         assert text is not None
         given = _for_model(models.model, text, system, raw, image or [])
-    elif system is not None or image:
-        raise ForerunError(f"{models.model.name} takes only sound: drop --system and --image")
     with prepared(models, speculate, chosen, learned) as (decoder, options):
         request = decoder.request(given, options)
         if as_json:

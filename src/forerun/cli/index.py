@@ -15,6 +15,7 @@ from forerun.models import DEFAULT_MODEL
 from forerun.prompts.documents import read_pieces
 
 _PIECES_AT_ONCE = 16
+_MOST_TOKENS = 2**31 - 2  # positions in an index are 32-bit
 
 
 def index(
@@ -34,12 +35,17 @@ def index(
     INDEX.check_replaceable(out)
     if missing := [path for path in paths if not path.exists()]:
         raise ForerunError(f"there is no file or folder {missing[0]}")
-    target, skipped = Model(model), list[str]()
+    target = Model(model)
+    skipped: list[str] = []
     pieces = read_pieces(paths, skipped, table.columns)
-    most, encoded, count = min(2**31 - 2, free_memory() // BUILD_BYTES_PER_TOKEN), [], 0
+    most = min(_MOST_TOKENS, free_memory() // BUILD_BYTES_PER_TOKEN)
+    encoded = []
+    count = 0
     while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-        encoded += [np.array([*tokens, SEPARATOR], np.int32) for tokens in target.tokenizer.encode_all(batch)]
-        if (count := count + sum(map(len, encoded[-len(batch) :]))) > most:
+        for tokens in target.tokenizer.encode_all(batch):
+            encoded.append(np.array([*tokens, SEPARATOR], np.int32))
+            count += len(encoded[-1])
+        if count > most:
             raise ForerunError(f"the corpus has more than the {most} tokens that memory can sort: index less of it")
     if skipped:
         note(f"Skipped {len(skipped)} of the folders' files. The first: {skipped[0]}")
@@ -48,7 +54,9 @@ def index(
     note(f"Sorting {count} tokens")
     write_corpus(out, target, np.concatenate(encoded))
     size = out.stat().st_size
-    summary = {"path": str(out), "tokens": count - len(encoded), "bytes": size, "skipped": len(skipped)}
-    print(
-        json.dumps({"version": 1, **summary}) if as_json else f"{out}: {summary['tokens']} tokens, {format_size(size)}"
-    )
+    text_tokens = count - len(encoded)  # without the separators
+    if as_json:
+        summary = {"version": 1, "path": str(out), "tokens": text_tokens, "bytes": size, "skipped": len(skipped)}
+        print(json.dumps(summary))
+    else:
+        print(f"{out}: {text_tokens} tokens, {format_size(size)}")

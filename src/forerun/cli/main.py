@@ -31,7 +31,8 @@ def run(arguments: list[str]) -> int:
 
 def _hide_interrupts() -> None:
     """Ctrl-C may land anywhere: in an import, in the clean-up after an earlier one, or in a finaliser."""
-    show_uncaught, show_unraisable = sys.excepthook, sys.unraisablehook
+    show_uncaught = sys.excepthook
+    show_unraisable = sys.unraisablehook
 
     def uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if not _comes_from_an_interrupt(error):
@@ -41,7 +42,8 @@ def _hide_interrupts() -> None:
         if not _comes_from_an_interrupt(event.exc_value):
             show_unraisable(event)
 
-    sys.excepthook, sys.unraisablehook = uncaught, unraisable
+    sys.excepthook = uncaught
+    sys.unraisablehook = unraisable
 
 
 def _comes_from_an_interrupt(error: BaseException | None) -> bool:

@@ -4,13 +4,16 @@ import json
 import shutil
 import textwrap
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from forerun.cli.options import AsJson
 from forerun.cli.terminal import printable
 from forerun.errors import check_choice
+
+if TYPE_CHECKING:
+    from forerun.recipes.named.method import Method
 
 JSON_VERSION = 1
 
@@ -23,12 +26,8 @@ def methods(
     """List every recipe with its paper, guarantee, needs and departures from the paper."""
     from forerun.recipes.catalogue import GROUPS, registered_methods
 
-    rows = [
-        {"name": each.recipe.name, "group": group, "guarantee": each.guarantee, "needs": each.needs}
-        | {"does": each.does, "paper": each.paper, "differs": each.differs}
-        for group, own in (*GROUPS.items(), ("From other packages", registered_methods()))
-        for each in own
-    ]
+    methods_by_group = {**GROUPS, "From other packages": registered_methods()}
+    rows = [_row(method, group) for group, members in methods_by_group.items() for method in members]
     by_name = {str(row["name"]): row for row in rows}
     rows = [by_name[check_choice("recipe", name, by_name)] for name in names] if names else rows
     if as_json:
@@ -38,7 +37,20 @@ def methods(
     for row in rows:
         groups.setdefault(row["group"], []).append(row)
     show = _as_markdown if markdown else _as_text
-    print(printable("\n\n".join("\n".join(show(*each)) for each in groups.items())))
+    sections = ["\n".join(show(group, members)) for group, members in groups.items()]
+    print(printable("\n\n".join(sections)))
+
+
+def _row(method: "Method", group: str) -> dict[str, Any]:
+    return {
+        "name": method.recipe.name,
+        "group": group,
+        "guarantee": method.guarantee,
+        "needs": method.needs,
+        "does": method.does,
+        "paper": method.paper,
+        "differs": method.differs,
+    }
 
 
 def _as_markdown(group: str, rows: list[dict[str, Any]]) -> Iterator[str]:

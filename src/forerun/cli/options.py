@@ -119,13 +119,14 @@ class SamplingOptions:
         chosen = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
         try:
             if self.logit_bias:
-                chosen["logit_bias"] = {int(k): float(v) for k, v in (pair.split("=") for pair in self.logit_bias)}
+                pairs = (pair.split("=") for pair in self.logit_bias)
+                chosen["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
         except ValueError:
             raise ForerunError(f"--logit-bias takes ID=BIAS, such as 50=-100, not {self.logit_bias}") from None
         if (schema := self.json_schema) is not None:
             inline = schema.lstrip().startswith("{")
             chosen["json_schema"] = parse_json(schema, "--json-schema") if inline else read_json_object(Path(schema))
-        Sampling(**chosen)
+        Sampling(**chosen)  # raises ForerunError for a wrong value
         return chosen
 
 
@@ -138,6 +139,7 @@ def check_raw(raw: bool, system: str | None) -> None:
 def prepared(
     models: "ModelStore", speculate: str, chosen: dict[str, Any], learned: Path | None
 ) -> Iterator[tuple["Decoder", "Sampling"]]:
+    """The decoder and the sampling of a command. What the drafters learn is saved at the end, if that was asked."""
     from forerun.engine.decoder import make_decoders
     from forerun.engine.learned import Learned
     from forerun.recipes.catalogue import find_recipe
@@ -157,7 +159,10 @@ def prepared(
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of each dataclass parameter as options, and gathers them again for the command."""
     parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
     flat = [parameter for name, parameter in parameters.items() if name not in groups]
     for group in groups.values():
         flat += inspect.signature(group).parameters.values()

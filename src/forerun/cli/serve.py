@@ -48,8 +48,11 @@ def serve(
 
     share_one_heap()
     check_integer("--max-queue", max_queue, 1)
-    keys, origins, recipe = _keys(api_key or []), list(map(_origin, cors or [])), find_recipe(speculate)
-    if learn := learn or learn_across_keys:
+    keys = _keys(api_key or [])
+    origins = list(map(_origin, cors or []))
+    recipe = find_recipe(speculate)
+    learn = learn or learn_across_keys
+    if learn:
         require_training("--learn")
     spread = many.spread()
     with listener.bind(host, port) as bound, ExitStack() as stack:
@@ -95,9 +98,11 @@ def _open_host(
         from forerun.training.online import Learner
 
         learner = Learner(models, recipe, across_keys)
-        decoder, idle_work = learner.decoder, learner.work_while_idle
+        decoder = learner.decoder
+        idle_work = learner.work_while_idle
     else:
-        (decoder,), idle_work = make_decoders(models, [recipe]), None
+        (decoder,) = make_decoders(models, [recipe])
+        idle_work = None
     warm_up([decoder])
     decoder.forget()
     names = names or [models.model.name]
@@ -106,7 +111,8 @@ def _open_host(
 
 def _keys(given: list[str]) -> list[str]:
     listed = os.environ.get("FORERUN_API_KEY")
-    keys = [key.strip() for key in (*given, *(() if listed is None else listed.split(",")))]
+    from_environment = [] if listed is None else listed.split(",")
+    keys = [key.strip() for key in given + from_environment]
     # An unset shell variable must not leave the server open.
     if not all(re.fullmatch("[!-~]+", key) for key in keys):
         raise ForerunError("an API key is empty, or has a space or a character outside ASCII: choose another")

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from forerun.engine.results import Chunk, Output
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_COLOURS = ("32", "36", "35", "33", "34", "31")
+_COLOURS = ("32", "36", "35", "33", "34", "31")  # ANSI: green, cyan, magenta, yellow, blue, red
+_DIM = "2"
 _PROGRESS_SECONDS = 5
 
 
@@ -23,7 +24,7 @@ def printable(text: str) -> str:
 
 def note(text: str) -> None:
     dim = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    print(_paint(text, "2") if dim else text, file=sys.stderr, flush=True)
+    print(_paint(text, _DIM) if dim else text, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -50,12 +51,12 @@ def progress(unit: str, total: int, done: int) -> Iterator[Callable[[], None]]:
     yield advance
 
 
-def show_answer(chunks: Iterable["Chunk"], show_drafts: bool, said: list[str]) -> "Output":
-    """Appends the text to `said` as it goes, so that an interrupted answer is not lost."""
+def show_answer(chunks: Iterable["Chunk"], show_drafts: bool, pieces: list[str]) -> "Output":
+    """Appends the text to `pieces` as it goes, so that an interrupted answer is not lost."""
     colours: dict[str, str] = {}
     try:
         for chunk in chunks:
-            said.append(chunk.text)
+            pieces.append(chunk.text)
             text = printable(chunk.text) if sys.stdout.isatty() else chunk.text
             if show_drafts and chunk.guessed_by and text:
                 text = _paint(text, colours.setdefault(chunk.guessed_by, _COLOURS[len(colours) % len(_COLOURS)]))
@@ -69,8 +70,9 @@ def show_answer(chunks: Iterable["Chunk"], show_drafts: bool, said: list[str]) -
 
 
 def closing_line(output: "Output") -> str:
-    stats, count = output.stats, len(output.token_ids)
-    figures = [f"{count} token{'s' * (count != 1)}"]
+    stats = output.stats
+    count = len(output.token_ids)
+    figures = ["1 token" if count == 1 else f"{count} tokens"]
     if stats.passes:
         figures += [
             f"{(count - 1) / stats.decode_seconds:.1f} tokens/s",

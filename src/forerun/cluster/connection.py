@@ -42,14 +42,15 @@ def connect(spread: Spread, options: Mapping[str, Any]) -> Iterator[Cluster]:
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     import ray
 
-    quiet, usual = {"logging_level": logging.ERROR, "log_to_driver": False}, signal.getsignal(signal.SIGTERM)
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    sigterm_handler = signal.getsignal(signal.SIGTERM)  # Ray replaces it
     try:
         with _silence():
             if is_local:
                 _start(max(default_threads(), (spread.replicas or 1) * (threads or 1)), quiet)
             else:
                 _join(spread.address, quiet)
-        signal.signal(signal.SIGTERM, usual if callable(usual) else _exit)
+        signal.signal(signal.SIGTERM, sigterm_handler if callable(sigterm_handler) else _exit)
         cluster = share(spread, options, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         if not is_local and (room := cluster.room_in(ray.available_resources())) < cluster.replicas:
             log.warning("The cluster has free room for %d of %d replicas, and the rest wait", room, cluster.replicas)
@@ -57,7 +58,7 @@ def connect(spread: Spread, options: Mapping[str, Any]) -> Iterator[Cluster]:
             yield cluster
     finally:
         ray.shutdown()
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, sigterm_handler)
 
 
 def users_error(error: Exception) -> ForerunError:
@@ -92,14 +93,14 @@ def _join(address: str, options: dict[str, Any]) -> None:
 @contextmanager
 def _silence() -> Iterator[None]:
     """Ray's own processes and its C++ write notices straight to standard output and error."""
-    usual = {stream: os.dup(stream) for stream in (1, 2)}
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
     try:
         with Path(os.devnull).open("wb") as nothing:
-            for stream in usual:
+            for stream in saved:
                 os.dup2(nothing.fileno(), stream)
         yield
     finally:
-        for stream, copy in usual.items():
+        for stream, copy in saved.items():
             os.dup2(copy, stream)
             os.close(copy)
 

@@ -1,6 +1,7 @@
 """Runs tasks on Ray Data, which restarts a worker that dies and gives its task out again."""
 
 import logging
+import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ Result = TypeVar("Result")
 
 def pieces(items: Sequence[Task], cluster: Cluster, most: int) -> list[Sequence[Task]]:
     """Large enough to fill a worker's passes, but at least two for each worker."""
-    size = max(1, min(most, -(-len(items) // (2 * cluster.replicas))))
+    size = max(1, min(most, math.ceil(len(items) / (2 * cluster.replicas))))
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

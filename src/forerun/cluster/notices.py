@@ -22,7 +22,8 @@ class Outbox(logging.StreamHandler):  # type: ignore[type-arg]
         self._notices.append((record.levelno, record.getMessage()))
 
     def take(self) -> list[Notice]:
-        notices, self._notices = self._notices, []
+        notices = self._notices
+        self._notices = []
         return notices
 
 
@@ -36,4 +37,5 @@ class Inbox:
         for notice in notices:
             if notice not in self._shown:
                 self._shown.add(notice)
-                log.log(notice[0], "%s", notice[1])
+                level, message = notice
+                log.log(level, "%s", message)

@@ -23,14 +23,17 @@ class Cluster(NamedTuple):
 
 def share(spread: Spread, options: Mapping[str, Any], nodes: Sequence[Mapping[str, float]]) -> Cluster:
     """By default there are as many as there are GPUs or nodes, and they take all the cores that they can."""
-    gpus, least = int(options["device"] == "cuda"), options["threads"] or 1
-    nodes = [node for node in nodes if node.get("CPU", 0) >= least and node.get("GPU", 0) >= gpus]
+    gpus = 1 if options["device"] == "cuda" else 0  # for each replica
+    least_threads = options["threads"] or 1
+    nodes = [node for node in nodes if node.get("CPU", 0) >= least_threads and node.get("GPU", 0) >= gpus]
 
     def room(threads: int) -> list[int]:
+        """How many replicas of this many threads each node can hold."""
         return [int(min(node["CPU"] // threads, node["GPU"] if gpus else node["CPU"])) for node in nodes]
 
-    replicas = spread.replicas or max(1, sum(room(least)) if gpus else len(nodes))
-    if (places := sum(room(least))) < replicas and spread.address == LOCAL:
+    places = sum(room(least_threads))
+    replicas = spread.replicas or max(1, places if gpus else len(nodes))
+    if places < replicas and spread.address == LOCAL:
         raise ForerunError(f"this machine has GPUs for {places} of {replicas} replicas: ask for fewer, or for the cpu")
     if places < replicas and not options["threads"]:
         raise ForerunError(
@@ -38,14 +41,17 @@ def share(spread: Spread, options: Mapping[str, Any], nodes: Sequence[Mapping[st
         )
     widest = int(max((node["CPU"] for node in nodes), default=1))
     threads = options["threads"] or next(n for n in range(widest, 0, -1) if sum(room(n)) >= replicas)
-    own = {**options, "threads": threads, "model": _absolute(options["model"]), "draft": _absolute(options["draft"])}
+    paths = {"model": _absolute(options["model"]), "draft": _absolute(options["draft"])}
+    replica_options = {**options, **paths, "threads": threads}
     counts = (min(count, replicas) for count in room(threads))
     shared = [node["memory"] // count for node, count in zip(nodes, counts, strict=True) if count > 1]
     if shared and not gpus and options["memory"] is None:  # or each would count on the same memory
-        own["memory"] = int(min(shared)) // 2
-    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, own, Inbox())
+        replica_options["memory"] = int(min(shared)) // 2  # half, as an engine takes by default
+    return Cluster(replicas, {"num_cpus": threads, "num_gpus": gpus}, replica_options, Inbox())
 
 
 def _absolute(name: Any) -> Any:
     """Links stay: the parts of a GGUF set are found by their names, and another node's links may differ."""
-    return os.path.abspath(path) if name and (path := Path(name).expanduser()).exists() else name  # noqa: PTH100
+    if name and Path(name).expanduser().exists():
+        return os.path.abspath(Path(name).expanduser())  # noqa: PTH100
+    return name

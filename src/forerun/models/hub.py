@@ -76,7 +76,7 @@ class HubRepository:
         except OSError:
             return []
         asked = refs.get(self.revision or "main") or self.revision
-        other_branches = {commit for name, commit in refs.items() if not commit.startswith(name)}
+        other_branches = {commit for name, commit in refs.items() if not commit.startswith(name)}  # else a short hash
         snapshots = []
         for folder in folders:
             is_asked_for = bool(asked and folder.name.startswith(asked))

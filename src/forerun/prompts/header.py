@@ -50,12 +50,12 @@ class _Sample:
 
     def fit(self) -> tuple[bool, float, bool]:
         """The right delimiter splits the header and every row. A wrong one splits only some."""
-        split_records = sum(len(record.cells) > 1 for record in self._records)
+        split_count = sum(len(record.cells) > 1 for record in self._records)
         has_wide_header = any(len(record.cells) > 1 for record in self._candidates)
         has_clear_header = any(
             self._has_known_names(record) or self._opens_table(record) for record in self._candidates
         )
-        return has_clear_header, split_records / max(1, len(self._records)), has_wide_header
+        return has_clear_header, split_count / max(1, len(self._records)), has_wide_header
 
     def header(self, trust_name: bool) -> Header | None:
         if not self._records:

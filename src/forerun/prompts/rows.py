@@ -63,7 +63,8 @@ class Row:
         return None if value is None else str(value).strip()
 
     def _bare_prompt(self) -> str | Conversation:
-        fields, name = self.fields, self.prompt_field
+        fields = self.fields
+        name = self.prompt_field
         if self.body is not None:
             fields = self.body
             name = "messages" if "messages" in fields else "prompt"

@@ -14,7 +14,7 @@ from forerun.prompts.header import Header
 from forerun.prompts.records import Record, split_records
 from forerun.prompts.rows import ID_FIELDS, PROMPT_FIELDS, Row, fold
 
-_NO_DELIMITER = "\x1f"
+_NO_DELIMITER = "\x1f"  # the csv module needs one, and text has none of these
 _JSON_COLUMNS = ("messages", "turns")
 _TEXT_COLUMNS = (*PROMPT_FIELDS, *ID_FIELDS, "system", "regex")
 _FRACTIONAL = ("temperature", "_p", "_penalty")  # columns where a comma is a decimal point
@@ -36,7 +36,8 @@ def table_rows(
     delimiter = header.delimiter if is_split else _NO_DELIMITER
     # A column may have cells and no heading, as pandas' index does.
     names = [name or f"column {number}" for number, name in enumerate(_padded(header, lines), 1)]
-    rows, suspects = [], []
+    rows = []
+    suspects = []
     for index, record in enumerate(split_records(lines, delimiter, header.record.last_line)):
         is_header_again = width > 1 and [fold(cell) for cell in record.cells] == header.names  # in joined files
         if record.is_broken:

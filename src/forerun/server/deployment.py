@@ -36,7 +36,8 @@ class Routed(NamedTuple):
 @contextmanager
 def deploy(cluster: Cluster, open_host: Callable[[], Host], most_calls: int) -> Iterator[Any]:
     """Gives the handle. The application lasts as long as this context, and has no port of its own."""
-    name, quiet = f"forerun-{secrets.token_hex(4)}", {"log_level": "ERROR", "enable_access_log": False}
+    name = f"forerun-{secrets.token_hex(4)}"
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
     deployment = serve.deployment(
         name=_DEPLOYMENT,
         num_replicas=cluster.replicas,
@@ -55,7 +56,7 @@ def deploy(cluster: Cluster, open_host: Callable[[], Host], most_calls: int) -> 
     # The router's own tree would outlive this process, and would not come back if its node were lost.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     tree = PrefixTreeActor.options(**_tree_of(name), max_restarts=-1, max_task_retries=-1, scheduling_strategy=here)
-    held = tree.remote()
+    tree_actor = tree.remote()
     try:
         try:
             handle = serve.run(deployment.bind(open_host), name=name, route_prefix=None)
@@ -64,8 +65,9 @@ def deploy(cluster: Cluster, open_host: Callable[[], Host], most_calls: int) -> 
         yield handle
     finally:
         serve.delete(name)
-        ray.kill(held)
-        if not ((left := serve.status()).applications or left.proxies):  # or later applications would get no HTTP
+        ray.kill(tree_actor)
+        status = serve.status()
+        if not (status.applications or status.proxies):  # or later applications would get no HTTP
             with redirect_stdout(io.StringIO()):  # where Ray would report its own controller's end as a failure
                 serve.shutdown()
                 ray.shutdown()
@@ -74,7 +76,8 @@ def deploy(cluster: Cluster, open_host: Callable[[], Host], most_calls: int) -> 
 class _Replica:
     async def __init__(self, open_host: Callable[[], Host]) -> None:  # type: ignore[misc]
         _keep_to_loopback()
-        self._outbox, self._context = Outbox(), serve.get_replica_context()
+        self._outbox = Outbox()
+        self._context = serve.get_replica_context()
         self._host = open_host()
         await self._host.start()
 

@@ -139,7 +139,8 @@ async def _news(job: Job) -> AsyncIterator[None]:
         job.news.clear()
         done = all(request.output for request in job.requests)
         yield
-        for error in (job.error, *(request.error for request in job.requests)):
+        errors = [job.error, *(request.error for request in job.requests)]
+        for error in errors:
             if error:
                 raise as_api_error(error)
 

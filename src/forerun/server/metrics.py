@@ -44,15 +44,15 @@ class Metrics:
         pages = gauge("cache_pages", "The target's pages, of 32 tokens each.", "state")
         self._used, self._cached, self._free = map(pages.labels, ("used", "cached", "free"))
         self._preemptions_counted = 0
-        self._surveyed: object = None
-        self.survey(loop, 0)
+        self._last_state: object = None
+        self.update_gauges(loop, 0)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def count(self, request: Request) -> None:
-        stats, output = request.stats, request.output
-        self._requests.labels(output.finish_reason if output else "error" if request.error else "cancelled").inc()
+        stats = request.stats
+        self._requests.labels(_end_reason(request)).inc()
         if request.started is None:
             return
         self._queue_seconds.observe(request.started - request.arrived)
@@ -68,17 +68,20 @@ class Metrics:
             self._first_token_seconds.observe(stats.first_token_seconds)
         if request.generated > 1:
             self._token_seconds.observe(stats.decode_seconds / (request.generated - 1))
-        if output:
+        if request.output:
             self._request_seconds.observe(stats.first_token_seconds + stats.decode_seconds)
 
-    def survey(self, loop: Loop, unfinished: int) -> None:
+    def update_gauges(self, loop: Loop, unfinished: int) -> None:
         """Between steps, on the thread that takes them."""
-        backend, run_queue = loop.backend, loop.run_queue
+        backend = loop.backend
+        run_queue = loop.run_queue
         held = [len(request.cache.pages) for request in run_queue.admitted if request.cache]
         state = held, unfinished, run_queue.preemptions
-        if unfinished and state == self._surveyed:
+        if unfinished and state == self._last_state:
             return
-        self._surveyed, free, cached = state, backend.free_pages, backend.cached_pages
+        self._last_state = state
+        free = backend.free_pages  # with the cached ones, which can be evicted
+        cached = backend.cached_pages
         self._running.set(len(held))
         self._waiting.set(unfinished - len(held))
         self._used.set(backend.total_pages - free)
@@ -88,7 +91,14 @@ class Metrics:
         self._preemptions_counted = run_queue.preemptions
 
 
+def _end_reason(request: Request) -> str:
+    if request.output:
+        return request.output.finish_reason
+    return "error" if request.error else "cancelled"
+
+
 def merged(by_replica: Mapping[str, bytes]) -> bytes:
+    """The replicas' metrics as one page, with a label for the replica."""
     families: dict[str, Metric] = {}
     for replica, text in by_replica.items():
         for family in text_string_to_metric_families(text.decode()):

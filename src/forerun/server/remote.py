@@ -33,10 +33,12 @@ log = logging.getLogger("forerun")
 
 class RemoteHost:
     def __init__(self, handle: Any, most_calls: int, several_keys: bool = False) -> None:
-        self._handle, self._secret = handle, secrets.token_bytes(16)
+        self._handle = handle
+        self._secret = secrets.token_bytes(16)
         self._places = Quota(most_calls, several_keys)
         self._pools = ThreadPools()
-        self._inbox, self._seconds_down = Inbox(), 0
+        self._inbox = Inbox()
+        self._seconds_down = 0
         self.about: About = handle.about.remote().result()
 
     async def start(self) -> None:
@@ -51,7 +53,9 @@ class RemoteHost:
             status = (await asyncio.to_thread(serve.status)).applications.get(self._handle.app_name)
         except _FAILURES:
             return False
-        return bool(status and any(own.replica_states.get("RUNNING") for own in status.deployments.values()))
+        if not status:
+            return False
+        return any(deployment.replica_states.get("RUNNING") for deployment in status.deployments.values())
 
     async def metrics(self) -> bytes:
         return merged(dict(await self._ask_all("metrics")))
@@ -62,7 +66,8 @@ class RemoteHost:
             place.request(1)
             is_large = len(ticket.body) > limits.SMALL_BODY_BYTES
             prefix = await self._pools.run(tenant, partial(prefix_of, ticket, self._secret), is_large)
-            routed, sent = Routed(prefix, ticket), Sent()
+            routed = Routed(prefix, ticket)
+            sent = Sent()
             # Once more and no more, in case this very call is what kills them.
             for is_last in (False, True):
                 parts = self._handle.options(stream=True).answer.remote(routed)
@@ -71,7 +76,7 @@ class RemoteHost:
                     while isinstance(part, Part):
                         yield part._replace(frames=sent.fresh(part.frames)) if part.streamed else part
                         part = await anext(parts, None)
-                    if part:
+                    if part:  # a replica sends its refusal as a value
                         raise part
                     return
                 except ray.exceptions.RayActorError:
@@ -89,10 +94,12 @@ class RemoteHost:
         first = asyncio.ensure_future(anext(parts))
         first.add_done_callback(lambda _: first.cancelled() or first.exception())  # Ray fails a call that is cancelled
         try:
-            while not (await asyncio.wait([first], timeout=_ASKING_SECONDS))[0]:
+            while True:
+                await asyncio.wait([first], timeout=_ASKING_SECONDS)
+                if first.done():
+                    return first.result()
                 if self._seconds_down > PATIENCE_SECONDS:
                     raise ApiError("no replica is running: see the cluster's state and its logs", status=503)
-            return first.result()
         finally:
             first.cancel()
 
@@ -110,5 +117,6 @@ class RemoteHost:
     async def _ask_all(self, method: str) -> list[Any]:
         with suppress(TimeoutError, *_FAILURES):
             asked = self._handle.broadcast(method).results_async(return_exceptions=True)
-            return [own for own in await asyncio.wait_for(asked, _ASKING_SECONDS) if not isinstance(own, BaseException)]
+            replies = await asyncio.wait_for(asked, _ASKING_SECONDS)
+            return [reply for reply in replies if not isinstance(reply, BaseException)]
         return []

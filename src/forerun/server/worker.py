@@ -44,7 +44,8 @@ class Worker:
 
     def __init__(self, loop: Loop, metrics: Metrics, idle_work: IdleWork | None = None) -> None:
         self._idle_work = idle_work
-        self._loop, self._metrics = loop, metrics
+        self._loop = loop
+        self._metrics = metrics
         self._jobs: dict[Request, Job] = {}  # until each request has ended
         self._changed = threading.Condition()
         self._stopping = False
@@ -55,7 +56,7 @@ class Worker:
         return self._thread.is_alive()
 
     def start(self) -> None:
-        self._events = asyncio.get_running_loop()
+        self._event_loop = asyncio.get_running_loop()
         self._thread.start()
 
     def stop(self) -> None:
@@ -90,16 +91,18 @@ class Worker:
                 self._stopping = True
                 for request in self._jobs:
                     request.error = _stopped()
-                self._events.call_soon_threadsafe(_wake, set(self._jobs.values()))
+                self._event_loop.call_soon_threadsafe(_wake, set(self._jobs.values()))
 
     def _wait_for_work(self) -> bool:
-        patience = _QUIET_SECONDS if self._idle_work else None
+        """Does any idle work meanwhile. Returns False when it is time to stop."""
+        timeout = _QUIET_SECONDS if self._idle_work else None
         while True:
             with self._changed:
-                if self._changed.wait_for(lambda: self._jobs or self._stopping, patience):
+                if self._changed.wait_for(lambda: self._jobs or self._stopping, timeout):
                     return not self._stopping
             try:
-                patience = 0 if self._idle_work and self._idle_work() else None
+                has_more = self._idle_work is not None and self._idle_work()
+                timeout = 0 if has_more else None
             except Exception:
                 log.exception("Learning failed, so the drafter stays as it is")
 
@@ -113,18 +116,20 @@ class Worker:
                     self._loop.settle()
 
     def _report(self) -> None:
+        """After a step: wakes the calls that have something to read, and counts the requests that have ended."""
         admitted = self._loop.run_queue.admitted
         with self._changed:
-            awake = {job for r in admitted if r.unread and (job := self._jobs.get(r)) and job.streamed}
+            with_tokens = [self._jobs[request] for request in admitted if request.unread and request in self._jobs]
+            awake = {job for job in with_tokens if job.streamed}
             ended = [request for request in self._jobs if request.finished and not request.cache]
             awake.update(self._jobs.pop(request) for request in ended)
             unfinished = len(self._jobs)
         for request in ended:
             self._loop.run_queue.withdraw(request)
             self._metrics.count(request)
-        self._metrics.survey(self._loop, unfinished)
+        self._metrics.update_gauges(self._loop, unfinished)
         if awake:
-            self._events.call_soon_threadsafe(_wake, awake)
+            self._event_loop.call_soon_threadsafe(_wake, awake)
 
 
 def _stopped() -> ApiError:
