@@ -78,11 +78,19 @@ def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), path, code_pages=False)
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def read_errors(path: Path) -> Iterator[None]:
+    """Turns an OSError in the block into a ForerunError that names the file."""
     try:
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with read_errors(path):
+            return path.read_bytes()
     except ValueError:  # a null character, which no path can hold
         raise ForerunError(f"cannot read {str(path)!r}: it is not a path") from None
 
@@ -139,6 +147,7 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FORERUN_CACHE"):
+    chosen = os.environ.get("FORERUN_CACHE")
+    if chosen:
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun"

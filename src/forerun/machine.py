@@ -14,7 +14,7 @@ import psutil
 from forerun.errors import ForerunError, check_number
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-# Under `ulimit -v`, address space is left for what comes after the weights and the cache: threads, libraries, buffers.
+# Under `ulimit -v`, address space is left for what follows the weights and the KV cache: threads, libraries, buffers.
 _RESERVED_ADDRESSES = 2**28
 # macOS compresses or swaps other programs' pages to make room. They are left a quarter of what is not wired.
 _MACOS_SHARE = 0.75
@@ -29,14 +29,16 @@ def default_threads(root: Path = Path("/")) -> int:
         cores = _performance_cores() or psutil.cpu_count(logical=False) or 1
     for group in _control_groups(root, "cpu"):
         limit = _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
-        if quota := re.fullmatch(r"(\d+) (\d+)", limit):
+        quota = re.fullmatch(r"(\d+) (\d+)", limit)  # microseconds of CPU time, and the period that they are for
+        if quota:
             cores = min(cores, math.ceil(int(quota[1]) / int(quota[2])))
     return max(1, cores)
 
 
 def free_memory(root: Path = Path("/")) -> int:
     """What this process can still take, in bytes. FORERUN_FREE_MEMORY overrules the estimate."""
-    if chosen := os.environ.get("FORERUN_FREE_MEMORY"):
+    chosen = os.environ.get("FORERUN_FREE_MEMORY")
+    if chosen:
         return parse_size("FORERUN_FREE_MEMORY", chosen)
     memory = psutil.virtual_memory()
     free = memory.available
@@ -79,9 +81,8 @@ def _performance_cores() -> int | None:
     if platform.system() != "Darwin":
         return None
     try:
-        return int(
-            subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], stderr=subprocess.DEVNULL)
-        )
+        command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        return int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
     except (OSError, ValueError, subprocess.CalledProcessError):
         return None
 

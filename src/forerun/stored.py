@@ -17,16 +17,33 @@ from forerun.files import atomic_writer
 Arrays = dict[str, NDArray[Any]]
 
 _DTYPES = {"I32": "<i4", "F32": "<f4", "U16": "<u2"}
+_LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
+_ALIGNMENT = 8  # of the data, which the header is padded to
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
     """The header and where the data starts. The library checks the file, but gives no offsets."""
     try:
         with safe_open(path, "np"), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            return json.loads(file.read(length)), 8 + length
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            return json.loads(file.read(length)), _LENGTH_BYTES + length
     except (SafetensorError, OSError) as error:
         raise ForerunError(f"{path} is missing, truncated or not safetensors ({first_line(error)})") from None
+
+
+def view_array(
+    data: NDArray[np.uint8], start: int, entry: Mapping[str, Any], dtypes: Mapping[str, str]
+) -> NDArray[Any]:
+    """The array that a header's entry describes, in a mapped file whose data begins at `start`. Nothing is copied."""
+    flat = np.frombuffer(data, dtypes[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0])
+    array: NDArray[Any] = flat.reshape(entry["shape"])
+    return array
+
+
+def _stored_type(array: NDArray[Any]) -> str:
+    if array.dtype.kind == "f":
+        return "F32"
+    return "U16" if array.dtype == np.uint16 else "I32"
 
 
 @dataclass(frozen=True)
@@ -39,24 +56,24 @@ class StoredFormat:
         header: dict[str, Any] = {
             "__metadata__": {"forerun": self.kind, "version": str(self.version), "about": json.dumps(about)}
         }
-        names = {
-            name: "F32" if array.dtype.kind == "f" else "U16" if array.dtype == np.uint16 else "I32"
-            for name, array in arrays.items()
-        }
+        types = {name: _stored_type(array) for name, array in arrays.items()}
         end = 0
         for name, array in arrays.items():
-            size = array.size * np.dtype(_DTYPES[names[name]]).itemsize
-            header[name] = {"dtype": names[name], "shape": array.shape, "data_offsets": [end, end + size]}
+            size = array.size * np.dtype(_DTYPES[types[name]]).itemsize
+            header[name] = {"dtype": types[name], "shape": array.shape, "data_offsets": [end, end + size]}
             end += size
         encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)
+        encoded += b" " * (-len(encoded) % _ALIGNMENT)
         with atomic_writer(path) as file:
-            file.write(len(encoded).to_bytes(8, "little") + encoded)
+            file.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
             for name, array in arrays.items():
-                file.write(np.ascontiguousarray(array, _DTYPES[names[name]]).ravel().data)
+                file.write(np.ascontiguousarray(array, _DTYPES[types[name]]).ravel().data)
 
     def read(self, path: Path) -> tuple[dict[str, Any], Arrays]:
-        """The arrays are read-only views of the mapped file."""
+        """The description, and arrays that are read-only views of the mapped file.
+
+        Raises ForerunError if the file is damaged, or of another kind or version.
+        """
         header, start = read_header(path)
         metadata = header.pop("__metadata__", None) or {}
         if metadata.get("forerun") != self.kind:
@@ -66,12 +83,8 @@ class StoredFormat:
         check_version(path, metadata.get("version"), str(self.version))
         data = np.memmap(path, np.uint8, "r")
         try:
-            return dict(json.loads(metadata["about"])), {
-                name: np.frombuffer(
-                    data, _DTYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
-                ).reshape(entry["shape"])
-                for name, entry in header.items()
-            }
+            about = dict(json.loads(metadata["about"]))
+            return about, {name: view_array(data, start, entry, _DTYPES) for name, entry in header.items()}
         except (KeyError, TypeError, ValueError, RecursionError):
             raise self.damaged(path) from None
 

@@ -1,4 +1,4 @@
-"""A tree that grows on a cache, branch by branch, for as long as the text stays the same."""
+"""A tree that grows on a KV cache, branch by branch, for as long as the text stays the same."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ class Branches:
     final_states: dict[Branch, Floats] = field(default_factory=dict)  # if they are wanted
 
     def missing(self, text: Sequence[int], wanted: Iterable[Branch]) -> tuple[Rows, dict[Branch, int]]:
-        """The rows that would give logits at these branches and on the way to them, and the nodes that those become."""
+        """The rows that would give logits at these branches and on the way to them, and the nodes that those become.
+
+        Changes nothing. Call `record` after the pass.
+        """
         first = len(self.cache.pending_tokens)
         tokens: list[int] = []
         parents: list[int] = []
@@ -29,8 +32,10 @@ class Branches:
             known = len(branch)
             while branch[:known] not in self.nodes and branch[:known] not in new:
                 known -= 1
-            for prefix in (branch[:depth] for depth in range(known + 1, len(branch) + 1)):
-                parents.append(new[prefix[:-1]] if prefix[:-1] in new else self.nodes[prefix[:-1]])
+            for depth in range(known + 1, len(branch) + 1):
+                prefix = branch[:depth]
+                parent = prefix[:-1]
+                parents.append(new[parent] if parent in new else self.nodes[parent])
                 new[prefix] = first + len(tokens)
                 tokens.append(prefix[-1])
         return Rows(self.cache, tokens, parents, len(new)), new

@@ -32,7 +32,7 @@ _MODES = ("greedy_search", "sample", "assisted_generation", "beam_search", "beam
 log = logging.getLogger("forerun")
 
 
-class _Kept:
+class _ModelState:
     """What has been learned of a model's costs and drafters, from one call to the next."""
 
     def __init__(self) -> None:
@@ -46,13 +46,14 @@ class _Kept:
             drafting = Live(draft) if isinstance(draft, torch.nn.Module) else draft
             # A strong reference from here would keep the caller's model alive for good.
             models = ModelStore(Live(weakref.proxy(model)), draft=drafting, threads=torch.get_num_threads())
-            (self.decoder,), self.setup = make_decoders(models, [NAMED["auto"]]), setup
+            (self.decoder,) = make_decoders(models, [NAMED["auto"]])
+            self.setup = setup
             if models.drafts and abs(models.draft_model.vocab_size / models.model.vocab_size - 1) > _PADDING_SHARE:
                 log.warning("The draft model has another vocabulary, which only forerun.Engine can bridge")
         return self.decoder
 
 
-_kept: weakref.WeakKeyDictionary[Any, _Kept] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[Any, _ModelState] = weakref.WeakKeyDictionary()
 
 
 class _AsTransformers(NodeByNode):
@@ -61,21 +62,22 @@ class _AsTransformers(NodeByNode):
     guarantee = "same-tokens"
 
     def __init__(self, sequences: torch.Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        self.sequences, self.done = sequences, False
-        self._processors, self._criteria, self._samples, self._streamer = (
-            processors,
-            criteria,
-            config.do_sample,
-            streamer,
-        )
+        self.sequences = sequences
+        self.done = False
+        self._processors = processors
+        self._criteria = criteria
+        self._samples = config.do_sample
+        self._streamer = streamer
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
 
     def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
         raw = torch.tensor(logits[None], device=self.sequences.device)
         scores = self._processors(self.sequences, raw)
-        self.scores = self.scores if self.scores is None else (*self.scores, scores)
-        self.logits = self.logits if self.logits is None else (*self.logits, raw)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (raw,)
         token = torch.multinomial(scores.softmax(-1), 1)[0] if self._samples else scores.argmax(-1)
         self.sequences = torch.cat([self.sequences, token[None]], dim=1)
         self.done = bool(self._criteria(self.sequences, self.scores).all())
@@ -107,15 +109,17 @@ def transformers_generate(
     # `generate` accepts these two, and gives the streamer the prompt, but passes neither on to a custom method.
     frame = inspect.currentframe()
     callers = frame.f_back.f_locals if frame and frame.f_back else {}
-    streamer, config = model_kwargs.pop("streamer", callers.get("streamer")), generation_config
+    streamer = model_kwargs.pop("streamer", callers.get("streamer"))
+    config = generation_config
     draft = callers.get("assistant_model") if draft is None else draft
-    if (mode := config.get_generation_mode().value) not in _MODES:
+    mode = config.get_generation_mode().value
+    if mode not in _MODES:
         raise ForerunError(f"{mode} is not supported: leave custom_generate out")
-    kept = _kept.setdefault(model, _Kept())
-    reason = _why_not(model, input_ids, inputs_tensor, config, model_kwargs)
-    if not reason and kept.busy.acquire(blocking=False):
+    state = _states.setdefault(model, _ModelState())
+    reason = _why_no_speculation(model, input_ids, inputs_tensor, config, model_kwargs)
+    if not reason and state.busy.acquire(blocking=False):
         try:
-            decoder = kept.decoder_for(model, draft)
+            decoder = state.decoder_for(model, draft)
             if config.max_length <= decoder.context:
                 verifier = _AsTransformers(input_ids, logits_processor, stopping_criteria, config, streamer)
                 _decode(decoder, verifier, _model_input(decoder, input_ids, inputs_tensor, model_kwargs), config)
@@ -124,40 +128,47 @@ def transformers_generate(
                 return _output(model, verifier) if config.return_dict_in_generate else verifier.sequences
             reason = "a length past the model's context"
         finally:
-            kept.busy.release()
+            state.busy.release()
     log.warning("Generating without speculation, because of %s", reason or "another call on the same model")
     if (config.num_beams or 1) > 1:
         return model._beam_search(input_ids, logits_processor, stopping_criteria, config, **model_kwargs)
     return model._sample(input_ids, logits_processor, stopping_criteria, config, streamer=streamer, **model_kwargs)
 
 
-def _why_not(model: Any, input_ids: torch.Tensor, source: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
+def _why_no_speculation(
+    model: Any, input_ids: torch.Tensor, main_input: Any, config: Any, arguments: Mapping[str, Any]
+) -> str | None:
     given = {name: value for name, value in arguments.items() if value is not None}
-    sees = hasattr(model.config, "vision_config") and not model.config.is_encoder_decoder
-    others = [name for name in given.keys() - _PLAIN_ARGUMENTS if not (sees and name.startswith(_IMAGE_ARGUMENTS))]
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    counted = positions is None or positions.ndim > 2 or positions[0].tolist() == list(range(input_ids.shape[1]))
+    takes_images = hasattr(model.config, "vision_config") and not model.config.is_encoder_decoder
+    others = [
+        name for name in given.keys() - _PLAIN_ARGUMENTS if not (takes_images and name.startswith(_IMAGE_ARGUMENTS))
+    ]
+    mask = given.get("attention_mask")
+    positions = given.get("position_ids")
+    has_usual_positions = (
+        positions is None or positions.ndim > 2 or positions[0].tolist() == list(range(input_ids.shape[1]))
+    )
+    # With encoder_outputs alone, generate makes up an input of negative ids.
+    is_made_up = main_input is not None and not main_input.is_floating_point() and main_input.min() < 0
     reasons = {
         "several sequences or beams": len(input_ids) > 1,
         "attentions or hidden states in the output": config.output_attentions or config.output_hidden_states,
-        "padding or positions of the caller's": not counted or (mask is not None and not mask.all()),
+        "padding or positions of the caller's": not has_usual_positions or (mask is not None and not mask.all()),
         "a cache of the caller's": any(getattr(given.get(name), "_is_user_defined", False) for name in CACHE_NAMES),
-        # With encoder_outputs alone, generate makes up an input of negative ids.
-        "encoder outputs without their input": source is not None
-        and not source.is_floating_point()
-        and source.min() < 0,
+        "encoder outputs without their input": is_made_up,
         "training mode": model.training,
         f"the argument {min(others, default='')}": others,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _model_input(decoder: Decoder, ids: torch.Tensor, source: Any, arguments: Mapping[str, Any]) -> ModelInput:
-    tokens, model = ids[0].tolist(), decoder.models.model
+def _model_input(decoder: Decoder, ids: torch.Tensor, main_input: Any, arguments: Mapping[str, Any]) -> ModelInput:
+    tokens = ids[0].tolist()
+    model = decoder.models.model
     if model.traits.has_encoder:
-        hears = source.is_floating_point()
-        inputs = {"input_features" if hears else "input_ids": source}
-        text = () if hears else source[0].tolist()
+        takes_sound = main_input.is_floating_point()
+        inputs = {"input_features" if takes_sound else "input_ids": main_input}
+        text = () if takes_sound else main_input[0].tolist()
         return ModelInput(tokens, Attachment(inputs, text, encoded={model: arguments["encoder_outputs"]}))
     images = {name: value for name, value in arguments.items() if name not in _PLAIN_ARGUMENTS and value is not None}
     return ModelInput(tokens, Attachment(images, span=len(tokens)) if images else None)
@@ -165,18 +176,19 @@ def _model_input(decoder: Decoder, ids: torch.Tensor, source: Any, arguments: Ma
 
 def _decode(decoder: Decoder, verifier: _AsTransformers, model_input: ModelInput, config: Any) -> None:
     """The sampling options only guide the drafters: the verifier chooses the tokens and the end."""
-    penalty = min(100, max(0.01, config.repetition_penalty or 1))
+    penalty = min(100, max(0.01, config.repetition_penalty or 1))  # the range that `Sampling` takes
     sampling = Sampling(
         temperature=0, max_tokens=config.max_length - len(model_input.tokens), repetition_penalty=penalty
     )
-    usual, decoder.loop.verifier = decoder.loop.verifier, verifier
+    usual_verifier = decoder.loop.verifier
+    decoder.loop.verifier = verifier
     try:
         with closing(decoder.stream(decoder.request(model_input, sampling, Extras(ignore_end=True)))) as chunks:
             for count, _ in enumerate(chunks, len(model_input.tokens) + 1):
                 if verifier.done and count == verifier.sequences.shape[1]:
                     break
     finally:
-        decoder.loop.verifier = usual
+        decoder.loop.verifier = usual_verifier
 
 
 def _output(model: Any, verifier: _AsTransformers) -> Any:

@@ -26,6 +26,8 @@ log = logging.getLogger("forerun")
 
 
 class Decoder:
+    """One recipe on one model store: it makes requests of prompts, and steps the loop for whoever waits on them."""
+
     def __init__(
         self,
         models: ModelStore,
@@ -53,19 +55,21 @@ class Decoder:
 
             self.loop.device_step = cuda_graph_step(target, drafter, verifier, models.clock)
         self._input_processor = InputProcessor(models.model)
-        self._stepping = StepLock(partial(_cancel_blocking_calls, self.loop))
+        self._step_lock = StepLock(partial(_cancel_blocking_calls, self.loop))
         self._closed = False
 
     def forget(self) -> None:
-        """Drops what earlier requests left in the caches."""
+        """Empties the prefix caches."""
         self.models.forget()
         self.loop.backend.forget()
 
     def between_steps(self, action: Callable[[], None]) -> None:
-        while not self._stepping.try_run(action):
-            self._stepping.wait(lambda: False)
+        """Waits until no step is under way, and runs `action` before the next one starts."""
+        while not self._step_lock.try_run(action):
+            self._step_lock.wait(lambda: False)
 
     def request(self, prompt: Prompt | ModelInput, sampling: Sampling | None, extras: Extras | None = None) -> Request:
+        """Raises ForerunError for a bad prompt or options. Nothing runs before `complete` or `stream`."""
         if not isinstance(sampling, Sampling | None):
             raise ForerunError(f"sampling must be a forerun.Sampling, not {sampling!r:.60}")
         guarantee = self.loop.verifier.guarantee
@@ -76,6 +80,7 @@ class Decoder:
         )
 
     def complete(self, requests: Sequence[Request]) -> list[Output]:
+        """Steps the loop until all have finished. If one fails, its error is raised and the rest are cancelled."""
         outputs = []
         with self._running(requests):
             for request in requests:
@@ -118,9 +123,11 @@ class Decoder:
         finally:
             for request in requests:
                 request.cancelled = True
-            self._stepping.try_run(self.loop.settle)  # if a step is under way, it frees them instead
+            self._step_lock.try_run(self.loop.settle)  # if a step is under way, it frees them instead
 
     def _wait(self, ready: Callable[[], bool]) -> None:
+        """Takes steps, or waits for another thread's, until `ready` holds."""
+
         def step() -> None:
             if self._closed:
                 self._end_requests()
@@ -128,8 +135,8 @@ class Decoder:
                 self.loop.step()
 
         while not ready():
-            if not self._stepping.try_run(step):
-                self._stepping.wait(ready)
+            if not self._step_lock.try_run(step):
+                self._step_lock.wait(ready)
 
     def _end_requests(self) -> None:
         for request in self.loop.run_queue.queue.requests():
@@ -145,11 +152,12 @@ def closed_error() -> ForerunError:
 def _cancel_blocking_calls(loop: Loop) -> None:
     """In a forked child, the threads that were waiting for them are gone. A stream can be read on there."""
     for request in loop.run_queue.queue.requests():
-        request.cancelled |= not request.streamed
+        if not request.streamed:
+            request.cancelled = True
 
 
 def make_decoders(models: ModelStore, recipes: Sequence[Recipe]) -> list[Decoder]:
-    """Every drafter is built first: mistakes show before the target loads, and its cache gets the memory left."""
+    """Every drafter is built first: mistakes show before the target loads, and its KV cache gets what is left."""
     built = [build(recipe, models) for recipe in recipes]
     if len(built) == 1 and built[0].verifier.guarantee == "lossy":  # a comparison flags each of its rows
         log.warning("The recipe %s is lossy: its answers are not the model's own", recipes[0].name)

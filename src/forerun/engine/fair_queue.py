@@ -48,7 +48,8 @@ class FairQueue:
 
     def remove(self, request: Request) -> None:
         self._take_arrivals()
-        if (call := self._call_of.get(request)) is None:
+        call = self._call_of.get(request)
+        if call is None:
             return
         call.requests.pop(request, None)
         if not call.requests:

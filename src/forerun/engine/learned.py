@@ -25,24 +25,30 @@ class Learned:
     def __init__(self, path: str | os.PathLike[str], decoder: Decoder) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ForerunError(f"learned must be a path, not {path!r:.60}")
-        self._path, self._decoder = Path(path), decoder
+        self._path = Path(path)
+        self._decoder = decoder
         self._model = decoder.models.model
         self._sources = [part for part in decoder.loop.drafter.walk() if isinstance(part, Source)]
         arrays = self._read()
         self._absorbed: dict[str, int] = {}  # checksums of the stored arrays that the sources hold in full
         for source in self._sources:
-            own = {name.partition("/")[2]: a for name, a in arrays.items() if name.startswith(f"{source.name}/")}
-            try:
-                if own:
-                    source.restore(own)
-            except (KeyError, ValueError, TypeError, IndexError):
-                raise LEARNED.damaged(self._path) from None
-            held = source.learned() if own else {}
-            whole = (name for name, array in held.items() if name in own and array.size >= own[name].size)
-            self._absorbed |= {f"{source.name}/{name}": _checksum(own[name]) for name in whole}
+            prefix = f"{source.name}/"
+            stored = {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(prefix)}
+            if stored:
+                self._restore(source, stored)
 
     def save(self) -> None:
+        """Writes between two steps. If that would lose something that the file holds, it writes one beside it."""
         self._decoder.between_steps(self._write)
+
+    def _restore(self, source: Source, stored: Arrays) -> None:
+        try:
+            source.restore(stored)
+        except (KeyError, ValueError, TypeError, IndexError):
+            raise LEARNED.damaged(self._path) from None
+        for name, array in source.learned().items():
+            if name in stored and array.size >= stored[name].size:
+                self._absorbed[f"{source.name}/{name}"] = _checksum(stored[name])
 
     def _read(self) -> Arrays:
         if not os.path.lexists(self._path):
@@ -55,7 +61,7 @@ class Learned:
         return arrays
 
     def _write(self) -> None:
-        fresh = {f"{source.name}/{name}": a for source in self._sources for name, a in source.learned().items()}
+        fresh = {f"{source.name}/{name}": array for source in self._sources for name, array in source.learned().items()}
         if not fresh:
             log.warning("%s is not written: the recipe %s has learned nothing", self._path, self._decoder.name)
             return

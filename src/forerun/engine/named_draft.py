@@ -20,12 +20,17 @@ log = logging.getLogger("forerun")
 
 
 class NamedDraft:
-    """Nothing is opened until a part asks for it."""
+    """The `draft` option. Nothing is opened until a part asks for it."""
 
     def __init__(self, name: ModelName | Live | None, target: Model, lasting: bool = True) -> None:
-        self.name, self._target, self._lasting, self.used = name, target, lasting, False
-        is_file = isinstance(name, str | os.PathLike) and os.path.isfile(name) and not is_gguf(name)  # noqa: PTH113
-        self.index = Path(name) if is_file and isinstance(name, str | os.PathLike) else None
+        """Unless `lasting`, no quantised copy of a draft model is kept on disk."""
+        self.name = name
+        self.used = False  # the model store sets it when a part takes this draft
+        self.index: Path | None = None
+        if isinstance(name, str | os.PathLike) and os.path.isfile(name) and not is_gguf(name):  # noqa: PTH113
+            self.index = Path(name)
+        self._target = target
+        self._lasting = lasting
 
     @cached_property
     def head(self) -> decision.DecisionHead | None:
@@ -36,12 +41,12 @@ class NamedDraft:
 
     @cached_property
     def trained(self) -> TrainedDrafter | None:
-        own = self._drafter._repository
-        return TrainedDrafter(own, self._target) if own and is_drafter(own) else None
+        repository = self._drafter._repository
+        return TrainedDrafter(repository, self._target) if repository and is_drafter(repository) else None
 
     @property
     def drafter_name(self) -> ModelName | Live | None:
-        """Of what guesses, where a head only decides."""
+        """The name of what drafts: `name`, or for a decision head the drafter that it was trained beside."""
         return self._drafter.name
 
     @property
@@ -50,7 +55,7 @@ class NamedDraft:
 
     @cached_property
     def model(self) -> Model:
-        """The one that is named, or else the target's small sibling."""
+        """The draft model that is named, or else the target's small sibling. Raises UnavailableError with neither."""
         if self.names_a_model:
             assert self._drafter.name is not None
             self._drafter._check_standalone()
@@ -58,19 +63,22 @@ class NamedDraft:
             if not self._lasting:
                 model.checkpoint = replace(model.checkpoint, is_temporary=True)
             return model
-        if (name := self._target.small_sibling) is None:
+        name = self._target.small_sibling
+        if name is None:
             advice = f"no small sibling of {self._target.name} is known: name one with draft"
             raise UnavailableError(advice, worth_a_notice=not self.trained)
         sibling = Model(name)
         if sibling.repository and sibling.repository.has_weights_to_download:
-            way = f"speculate with {self.trained.network.kind}" if self.trained else _WITHOUT_A_SIBLING
-            log.warning("Fetching %s to draft with. To go without, %s.", name, way)
+            alternative = f"speculate with {self.trained.network.kind}" if self.trained else _WITHOUT_A_SIBLING
+            log.warning("Fetching %s to draft with. To go without, %s.", name, alternative)
         return sibling
 
     @cached_property
     def _repository(self) -> Repository | None:
         name = self.name
-        return None if name is None or isinstance(name, Live) or self.index or is_gguf(name) else Repository(name)
+        if name is None or isinstance(name, Live) or self.index or is_gguf(name):
+            return None
+        return Repository(name)
 
     @cached_property
     def _record(self) -> Record | None:
@@ -91,7 +99,8 @@ class NamedDraft:
 
     def _check_standalone(self) -> None:
         """A model of its own can draft for any target with its tokens."""
-        record, target = self._record, self._target
+        record = self._record
+        target = self._target
         if record and target.repository and record.target.tokenizer != target.tokenizer.digest:
             record.check(target, str(self.name))
         elif record and record.target.difference(target):

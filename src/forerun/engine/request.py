@@ -37,11 +37,13 @@ class Request:
         guarantee: str,
         extras: Extras,
     ) -> None:
-        self.tokens, self.attachment = model_input.tokens, model_input.attachment
+        self.tokens = model_input.tokens
+        self.attachment = model_input.attachment
         if extras.score_prompt and self.attachment:
             raise ForerunError(f"{model.name} gives no log-probabilities for such a prompt: leave out echo")
         self.prompt_length = len(self.tokens)
-        self.stats = Stats(prompt_tokens=len((self.attachment and self.attachment.tokens) or self.tokens))
+        encoder_tokens = self.attachment.tokens if self.attachment else ()
+        self.stats = Stats(prompt_tokens=len(encoder_tokens or self.tokens))
         vocab_size = model.vocab_size
         check_ids("logit_bias", list(sampling.logit_bias), vocab_size)
         check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
@@ -50,21 +52,23 @@ class Request:
         if not sampling.min_tokens and model_rules.min_length > self.prompt_length:
             sampling = replace(sampling, min_tokens=min(model_rules.min_length, self.longest) - self.prompt_length)
         grammar = extras.grammar
-        if grammar is None and (rules := answer_rules(sampling)):
+        rules = answer_rules(sampling) if grammar is None else None
+        if rules:
             grammar = Grammar(model, rules, find_thinking(model.tokenizer, self.tokens, is_chat), extras.owner)
         logit_rules = logit_rules_for(model_rules, model_input, self.longest, has_grammar=grammar is not None)
         if logit_rules and logit_rules.opening:
             if grammar:
                 raise ForerunError(f"{model.name} opens its answer with tokens of its own: leave out the grammar")
-            check_ids(
-                "the generation config", [token for tokens in logit_rules.opening for token in tokens], vocab_size
-            )
+            opening_tokens = [token for choices in logit_rules.opening for token in choices]
+            check_ids("the generation config", opening_tokens, vocab_size)
         self._stops = choose_stops(model, sampling, has_grammar=grammar is not None, ignore_end=extras.ignore_end)
         self.end_tokens = self._stops.end_tokens
         self.sampler = Sampler(
             sampling, self.tokens, vocab_size, self.end_tokens, extras.sample_index, grammar, logit_rules
         )
-        self.owner, self.speculates, self.prediction = extras.owner, extras.speculate, extras.prediction
+        self.owner = extras.owner
+        self.speculates = extras.speculate
+        self.prediction = extras.prediction
         self.tenant = extras.tenant
         self.siblings: Sequence[list[int]] = ()
         self.prompt_logprobs: list[logprobs.Logprob] = []  # from the second token on
@@ -101,32 +105,35 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        """Only its last token is missing from the cache."""
+        """Only its last token is missing from the KV cache."""
         return self.cache is not None and self.generated > 0 and len(self.cache.tokens) == len(self.tokens) - 1
 
     @property
     def reusable(self) -> int:
-        """How many of its first tokens it needs no logits from."""
+        """How many of its first tokens may come from the prefix cache, since it needs no logits from them."""
         unscored = self._scores_prompt and len(self.prompt_logprobs) < self.prompt_length - 1
         return len(self.prompt_logprobs) if unscored else len(self.tokens) - 1
 
     def begin_pass(self, token_budget: TokenBudget, now: float) -> bool:
         """Sets the limits of this step's draft, and returns whether there is room for one."""
         assert self.cache
-        cached, length = len(self.cache.tokens), len(self.tokens)
+        cached = len(self.cache.tokens)
+        length = len(self.tokens)
         if self.started is None:
-            self.started, self.stats.cached_tokens = now, cached
+            self.started = now
+            self.stats.cached_tokens = cached
         # Each node of a draft needs a mask, and costly ones would hold up the other requests.
         has_costly_masks = self.sampler.constraint is not None and self.sampler.constraint.is_costly
         # The first token never waits for a drafter.
-        decoding = (
-            self.speculates and not has_costly_masks and self.generated > 0 and cached + token_budget.rows == length
-        )
-        self.depth_limit, self.node_limit = self.longest - length - 1 if decoding else 0, token_budget.nodes
+        has_first_token = self.generated > 0
+        reaches_last_token = cached + token_budget.rows == length
+        may_draft = self.speculates and not has_costly_masks and has_first_token and reaches_last_token
+        self.depth_limit = self.longest - length - 1 if may_draft else 0
+        self.node_limit = token_budget.nodes
         return self.depth_limit > 0 and self.node_limit > 0
 
     def score_prompt(self, position: int, logits: Floats) -> None:
-        """Takes the logits at the tokens from `position` on."""
+        """Takes the logits from `position` on, and extends `prompt_logprobs`. A NaN fails the request."""
         top = self.sampler.options.logprobs or 0
         for at in range(self.reusable, position + len(logits)):
             row = logits[at - position]
@@ -187,7 +194,7 @@ class Request:
             child = tree.child(node, token)
             if child is not None:
                 self.stats.accepted += 1
-                _tally(self.stats.accepted_by, tree, child)
+                _count_by_depth(self.stats.accepted_by, tree, child)
             self._append(token, logits[node], None if child is None else tree.origins[child])
             if self.output or child is None:
                 break
@@ -201,10 +208,11 @@ class Request:
             stats.passes += 1
             stats.drafted += len(tree) - 1
             for node in range(1, len(tree)):
-                _tally(stats.drafted_by, tree, node)
+                _count_by_depth(stats.drafted_by, tree, node)
             stats.decode_seconds = now - self.arrived - stats.first_token_seconds
 
     def _append(self, token: int, logits: Floats, guessed_by: str | None) -> None:
+        """Adds one token and its chunk, and sets `output` if it is the last."""
         options = self.sampler.options
         if self._text is None:
             self._text = TextStream(self._tokenizer, self.tokens, self._stops.strings, self._markers)
@@ -262,7 +270,8 @@ class Request:
         self._pieces = []
 
 
-def _tally(counts: dict[str, list[int]], tree: DraftTree, node: int) -> None:
-    by_depth, depth = counts.setdefault(tree.origins[node], []), len(tree.branches[node])
+def _count_by_depth(counts: dict[str, list[int]], tree: DraftTree, node: int) -> None:
+    by_depth = counts.setdefault(tree.origins[node], [])
+    depth = len(tree.branches[node])
     by_depth += [0] * (depth - len(by_depth))
     by_depth[depth - 1] += 1

@@ -42,6 +42,7 @@ class RunQueue:
             self.admitted.remove(request)
 
     def next_batch(self) -> list[tuple[Request, TokenBudget]]:
+        """The requests of the next pass. It opens KV caches for waiting ones, and closes those of the pre-empted."""
         turns = self.queue.next_turns(MOST_RUNNING)
         calls = {turn.request: turn.call for turn in turns}
         self.admitted += [request for request in calls if request not in self.admitted]
@@ -93,8 +94,10 @@ class RunQueue:
         prefilling: list[Turn] = []
         for turn in turns:
             request = turn.request
-            if not request.cache and self._open(request, prefilling) and not self._fits(request):
-                return
+            if not request.cache:
+                is_opened = self._open(request, prefilling)
+                if is_opened and not self._fits(request):
+                    return
             if request.cache and _uncached(request) > 1:
                 prefilling.append(turn)
                 if sum(_uncached(each.request) for each in prefilling) >= PREFILL_ROWS:

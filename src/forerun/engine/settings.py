@@ -47,7 +47,8 @@ def decoder_settings(decoder: Decoder, recipe: Recipe) -> Settings:
     """A recipe and its draft count only where they can change the tokens."""
     models = decoder.models
     accelerator = models.loader.accelerator
-    settings = model_settings(models) | {"device": accelerator and str(accelerator).partition(":")[0]}
+    device = str(accelerator).partition(":")[0] if accelerator else None
+    settings = model_settings(models) | {"device": device}
     if decoder.loop.verifier.guarantee == "same-tokens" and recipe.target is None:
         return settings
     members = [model_identity(Model(name)) for name in _other_members(recipe.target)]

@@ -11,7 +11,8 @@ from forerun.engine.results import Chunk
 class Stream(Generator[Chunk, None, None]):
     def __init__(self, request: Request, chunks: Generator[Chunk, None, None]) -> None:
         """`chunks` must end when the request is cancelled."""
-        self._request, self._chunks = request, chunks
+        self._request = request
+        self._chunks = chunks
 
     def send(self, value: None) -> Chunk:
         return self._chunks.send(value)

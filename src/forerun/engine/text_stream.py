@@ -29,7 +29,8 @@ class TextStream:
         if not (fresh and self._stops):
             return fresh
         text = self._held + fresh
-        if may_stop and (start := self._first_stop(text, len(self._held))) is not None:
+        start = self._first_stop(text, len(self._held)) if may_stop else None
+        if start is not None:
             self.stopped = True
             return text[:start]
         safe = next((at for at in range(len(text)) if self._begins_a_stop(text[at:])), len(text))

@@ -10,11 +10,12 @@ from jinja2 import TemplateError, meta
 
 from forerun.errors import ForerunError, TooLongError, check_choice, first_line
 from forerun.models.control_tokens import unescape
+from forerun.models.damage import LFS_POINTER
 from forerun.models.template_sandbox import Sandbox, generate
 
 Message = Mapping[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_LFS_POINTER = "version https://git-lfs"
+_LONGEST_CAUSE = 500  # characters of a template's error
 
 
 def check_role(message: Message, number: int) -> None:
@@ -34,7 +35,7 @@ def check_messages(messages: Sequence[Message]) -> None:
 
 
 def check_downloaded(source: str) -> None:
-    if source.startswith(_LFS_POINTER):
+    if source.startswith(LFS_POINTER):
         raise ForerunError("the model's chat template is a Git LFS pointer: download it again, or run `git lfs pull`")
 
 
@@ -42,7 +43,7 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _in_parts(message: Message) -> Message:
+def _as_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
@@ -65,13 +66,13 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
         """Control tokens in the inputs come out as they are: Tokenizer.encode_chat keeps them apart."""
-        return self._render(list(map(_in_parts, messages)) if self._needs_parts else messages, variables)
+        return self._render(list(map(_as_parts, messages)) if self._needs_parts else messages, variables)
 
     @cached_property
     def _needs_parts(self) -> bool:
         """Some templates for images look only at a list of parts, and drop a plain string without a word."""
         probe = {"role": "user", "content": "Is this seen?"}
-        for message in (probe, _in_parts(probe)):
+        for message in (probe, _as_parts(probe)):
             with suppress(ForerunError):
                 if probe["content"] in self._render([message], None):
                     return message is not probe
@@ -84,5 +85,5 @@ class ChatTemplate:
         except TooLongError:
             raise
         except Exception as error:  # a template can raise whatever Python's operators do
-            cause = unescape(first_line(error))[:500]  # it may quote a whole message
+            cause = unescape(first_line(error))[:_LONGEST_CAUSE]  # it may quote a whole message
             raise ForerunError(f"the model's chat template refused the messages: {cause}") from None

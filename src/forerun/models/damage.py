@@ -1,6 +1,6 @@
 """Finds the marks of a broken download in a model's files: a Git LFS pointer, or a long run of zeros.
 
-Sound files have zeros too, such as padding rows, biases and an untrained LoRA matrix. Those follow the rows of their
+Intact files have zeros too, such as padding rows, biases and an untrained LoRA matrix. Those follow the rows of their
 tensors. A download's gap starts and ends anywhere, and swallows whatever lies between.
 """
 
@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from forerun.errors import ForerunError
+from forerun.files import read_errors
 from forerun.models.tensors import Tensor
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = "version https://git-lfs"
 # Evenly spaced reads, which take about a millisecond for each GB. Downloaders fetch pieces of a MiB or more.
 _FEWEST_PROBES = 256
 _LONGEST_STEP = 2**20 - 2**10
@@ -26,12 +27,9 @@ _NORM = re.compile(r"(norm|(^|\.)ln_\w+)\.weight$")
 
 
 def check_not_pointer(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
-    if start == _LFS_POINTER:
+    with read_errors(path), path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+    if start == LFS_POINTER.encode():
         raise ForerunError(f"{path} is a Git LFS pointer, not the file itself: download it again, or run git lfs pull")
 
 
@@ -97,7 +95,8 @@ class _TensorFile:
     def _first_zero(self, offset: int) -> int:
         while offset > self._start:
             start = max(self._start, offset - _SCAN_BYTES)
-            if kept := self._read(start, offset - start).rstrip(b"\0"):
+            kept = self._read(start, offset - start).rstrip(b"\0")
+            if kept:
                 return start + len(kept)
             offset = start
         return self._start

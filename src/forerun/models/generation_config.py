@@ -38,7 +38,8 @@ def read_generation_config(repository: Repository, model_config: Mapping[str, An
 
 def _from_model_config(model_config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of the architecture come along, and nothing reads them."""
-    nested = next((part for name in _NESTED_CONFIGS if isinstance(part := model_config.get(name), dict)), {})
+    parts = (model_config.get(name) for name in _NESTED_CONFIGS)
+    nested = next((part for part in parts if isinstance(part, dict)), {})
     config = {
         key: value
         for source in (nested, model_config)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.files import atomic_writer, cache_folder, read_json_object
+from forerun.files import atomic_writer, cache_folder, read_errors, read_json_object
 from forerun.machine import default_threads, format_size
 from forerun.models.model import Model
 from forerun.models.repository import ADAPTER, Repository
@@ -72,7 +72,7 @@ def files_identity(paths: Iterable[Path]) -> str:
 def _settings_files(repository: Repository) -> list[str]:
     """Two older files count only where nothing replaces them. Elsewhere they are never read, nor downloaded."""
     names = list(_SETTINGS_FILES)
-    config = read_json_object(repository.fetch("tokenizer_config.json", missing_ok=True), missing_ok=True)
+    config = repository.read_optional_json("tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         names.append("added_tokens.json")
     if not (config.get("chat_template") or repository.has("chat_template.jinja")):
@@ -85,13 +85,10 @@ def _named_digests(repository: Repository, names: Iterable[str]) -> dict[str, st
 
 
 def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size < _REMEMBERED_BYTES:
-                return _hash_file(file.fileno())
-            return _remembered_digest(path, file.fileno())
-    except OSError as error:
-        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
+    with read_errors(path), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size < _REMEMBERED_BYTES:
+            return _hash_file(file.fileno())
+        return _remembered_digest(path, file.fileno())
 
 
 def _remembered_digest(path: Path, descriptor: int) -> str:

@@ -22,17 +22,19 @@ def has_images(prompt: object) -> bool:
 
 
 def read_messages(messages: Sequence[Message], processor: Any) -> ModelInput:
-    opened = [_opened(message, number) for number, message in enumerate(messages, 1)]
+    loaded = [_with_images_loaded(message, number) for number, message in enumerate(messages, 1)]
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     templates = "".join(named_templates(processor.chat_template).values())
     check_downloaded(templates)
     added = processor.tokenizer.added_tokens_decoder.values()
-    control = ControlTokens([t.content for t in added if is_control(t.content, t.special, templates)], ANSWER_MARKERS)
-    escaped = [_escaped(message, control) for message in opened]
+    control_texts = [token.content for token in added if is_control(token.content, token.special, templates)]
+    control = ControlTokens(control_texts, ANSWER_MARKERS)
+    escaped = [_escaped(message, control) for message in loaded]
     try:
         if control.hides_tokens(processor.apply_chat_template(escaped, add_generation_prompt=True, tokenize=False)):
-            opened, processor = escaped, _unescaping(processor, templates)
-        inputs = dict(processor.apply_chat_template(opened, **options))
+            loaded = escaped
+            processor = _unescaping(processor, templates)
+        inputs = dict(processor.apply_chat_template(loaded, **options))
     except Exception as error:  # each processor and template raises its own
         raise ForerunError(f"the model's processor refused the messages: {first_line(error)}") from None
     tokens = inputs.pop("input_ids")[0].tolist()
@@ -61,15 +63,15 @@ def _unescaping(processor: Any, templates: str) -> Any:
     return processor
 
 
-def _opened(message: Message, number: int) -> Message:
+def _with_images_loaded(message: Message, number: int) -> Message:
     """Every part is made anew, since the processor would fetch any address that it found in one."""
     content = message.get("content")
-    given = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if not (isinstance(message.get("role"), str) and isinstance(given, list)):
+    listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not (isinstance(message.get("role"), str) and isinstance(listed, list)):
         raise ForerunError(f"message {number} needs a 'role', and a 'content' that is a string or a list of parts")
     check_role(message, number)
     parts = []
-    for part in given:
+    for part in listed:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """What a model reads beside the tokens that it continues: an encoder's text or sound, or images."""
+    """What a model takes beside the tokens that it continues: an encoder's text or sound, or images."""
 
     inputs: Mapping[str, Any]  # arrays, named as transformers' model takes them
     tokens: Sequence[int] = ()  # of an encoder's text
-    span: int = 0  # with images, the prompt's length: they are read in one pass with all of it
+    span: int = 0  # with images, the prompt's length: they are prefilled in one pass with all of it
     encoded: Mapping[object, Any] = field(default_factory=dict)  # encoders' outputs that are known already, by model
 
 
@@ -20,6 +20,8 @@ Opening = Sequence[Sequence[int]]
 
 
 class ModelInput(NamedTuple):
+    """A prompt as the model takes it: the tokens that it continues, and anything that comes with them."""
+
     tokens: list[int]
     attachment: Attachment | None = None
     opening: Opening = ()

@@ -45,6 +45,8 @@ ModelName = str | os.PathLike[str]
 
 
 class Model:
+    vocab_size: int
+    context: int
     declared_format: str | None  # of the weights, if they have yet to be downloaded
     generation_config: dict[str, Any]
     repository: Repository | None = None  # a GGUF file has none
@@ -63,7 +65,7 @@ class Model:
             self._open_repository(Repository(name))
 
     def use_transformers(self) -> None:
-        """Notes what it takes beside text, which the native back end leaves out."""
+        """Sets `traits` to what the model takes beside text, which the native back end leaves out."""
         if self.repository:
             self.traits = traits_of(self.transformers_config)
 
@@ -73,11 +75,14 @@ class Model:
         return read_transformers_config(self.repository.folder)
 
     def _open_live(self, live: Live) -> None:
-        config, self.live = live.network.config, live
+        config = live.network.config
+        self.live = live
         self.name = config.name_or_path or config.model_type
         self.why_not_native = f"{self.name} is loaded in PyTorch"
-        (self.vocab_size, self.context), self.traits = vocabulary_and_context(config), traits_of(config)
-        self.declared_format, self.tokenizer, self.generation_config = None, NoText(self.name), {}
+        self._describe_from_transformers(config)
+        self.declared_format = None
+        self.tokenizer = NoText(self.name)
+        self.generation_config = {}
         self._listed_ends: Any = None
 
     def _open_repository(self, repository: Repository) -> None:
@@ -96,21 +101,22 @@ class Model:
             self.why_not_native = f"{self.name}: {str(error).rsplit(': ', 1)[0]} by the native back end"
             require_torch(self.why_not_native)
             config = self.transformers_config
-            (self.vocab_size, self.context), self.traits = vocabulary_and_context(config), traits_of(config)
+            self._describe_from_transformers(config)
         except ForerunError as error:
             raise ForerunError(f"config.json of {self.name}: {error}") from None
         if self.adapter:
             self.vocab_size = adapted_vocab_size(self.adapter) or self.vocab_size
         self.declared_format = "f32" if (raw.get("dtype") or raw.get("torch_dtype")) == "float32" else "bf16"
         self.tokenizer = read_tokenizer(repository, self.adapter)
-        holder = self.adapter if self.adapter and self.adapter.has("generation_config.json") else repository
-        self.generation_config = read_generation_config(holder, raw)
+        with_config = self.adapter if self.adapter and self.adapter.has("generation_config.json") else repository
+        self.generation_config = read_generation_config(with_config, raw)
         self._listed_ends = self.generation_config.get("eos_token_id", raw.get("eos_token_id"))
 
     def _open_gguf(self, name: str | os.PathLike[str]) -> None:
-        self.name, paths = os.fspath(name), find_files(name)
+        self.name = os.fspath(name)
+        paths = find_files(name)
         parts = list(map(read_gguf, paths))
-        metadata = parts[0][0]
+        metadata, _ = parts[0]
         tensors = by_name(item for _, part in parts for item in part.items())
         check_not_zeroed(tensors)
         try:
@@ -120,7 +126,8 @@ class Model:
             codec, settings, self._listed_ends = build_tokenizer(metadata)
         except ForerunError as error:
             raise ForerunError(f"{self.name}: {error}") from None
-        self.declared_format, self.tokenizer = None, Tokenizer(self.name, codec, settings)
+        self.declared_format = None
+        self.tokenizer = Tokenizer(self.name, codec, settings)
         self.generation_config = as_generation_config(metadata)
         self.checkpoint = Checkpoint(self.name, paths, named, is_gguf=True)
 
@@ -128,6 +135,10 @@ class Model:
         self._decoder = family.decoder()
         self.vocab_size = family.vocab_size
         self.context = family.context()
+
+    def _describe_from_transformers(self, config: Any) -> None:
+        self.vocab_size, self.context = vocabulary_and_context(config)
+        self.traits = traits_of(config)
 
     @property
     def decoder(self) -> Decoder:
@@ -140,7 +151,8 @@ class Model:
     def dimensions(self) -> Dimensions:
         if not self.why_not_native:
             return self.decoder.dimensions
-        text = (self.live.network.config if self.live else self.transformers_config).get_text_config(decoder=True)
+        config = self.live.network.config if self.live else self.transformers_config
+        text = config.get_text_config(decoder=True)
         return Dimensions(getattr(text, "num_hidden_layers", 0), getattr(text, "hidden_size", 0), self.vocab_size)
 
     @cached_property
@@ -167,8 +179,11 @@ class Model:
         if self.tokenizer.origin and self.tokenizer.origin == target.tokenizer.origin:
             return True
         texts = {token: text for text, token in self.tokenizer.vocabulary().items() if text not in self.tokenizer.added}
-        theirs = (item for item in target.tokenizer.vocabulary().items() if item[0] not in target.tokenizer.added)
-        return all(texts.get(token, text) == text for text, token in theirs)
+        return all(
+            texts.get(token, text) == text
+            for text, token in target.tokenizer.vocabulary().items()
+            if text not in target.tokenizer.added
+        )
 
 
 def check_causal(config: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.files import read_json_object
@@ -34,7 +35,8 @@ class Repository:
         if os.path.isfile(self.folder):  # noqa: PTH113 - pathlib's raises for an overlong name
             raise ForerunError(f"{self.name} is a file: give a GGUF file, or the folder that holds config.json")
         if not os.path.isdir(self.folder):  # noqa: PTH112
-            if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
+            is_path = self.name.startswith((".", "/", "~")) or self.name.partition("@")[0].count("/") > 1
+            if is_path or not isinstance(name, str):
                 raise ForerunError(f"there is no folder {self.name}")
             self._hub = HubRepository(self.name)
             if self._hub.failure:
@@ -68,6 +70,10 @@ class Repository:
                 check_not_zeroed(tensors_in(path))
             self._checked.add(filename)
         return path
+
+    def read_optional_json(self, filename: str) -> dict[str, Any]:
+        """The object in this file, which is downloaded if need be. Empty if the model has no such file."""
+        return read_json_object(self.fetch(filename, missing_ok=True), missing_ok=True)
 
     def _open_online(self, hub: HubRepository) -> None:
         marker = next((name for name in _MARKERS if name in hub.files), None)

@@ -9,7 +9,8 @@ from forerun.models.repository import Repository
 from forerun.models.tensor_names import by_name, is_harmless
 from forerun.models.tensors import Checkpoint, tensors_in
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _LONGEST_NAME = 255  # in bytes, on the usual file systems
 # Where a model of images and text, such as Gemma 3, keeps its decoder.
 _TEXT_SIDE = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
@@ -46,7 +47,7 @@ def has_weights(repository: Repository) -> bool:
 
 def _named_weights(repository: Repository) -> str | None:
     """The file that config.json asks for in place of the usual one."""
-    config = read_json_object(repository.fetch("config.json", missing_ok=True), missing_ok=True)
+    config = repository.read_optional_json("config.json")
     filename = config.get("transformers_weights")
     if filename is not None and not _is_file(filename, ".safetensors", ".safetensors.index.json"):
         raise ForerunError(

@@ -26,8 +26,8 @@ def small_sibling(name: str) -> str | None:
     """A model on disk gets none: it is not expected to start a download."""
     if os.path.lexists(os.path.expanduser(name)):  # noqa: PTH111
         return None
-    own = name.lower().partition("@")[0].split("/")[:2][-1]
-    for pattern, sibling, chat in _SIBLINGS:
-        if re.match(pattern, own):
-            return sibling + chat * (chat.lower() in own)
+    short_name = name.lower().partition("@")[0].split("/")[:2][-1]  # without its owner, revision or file
+    for pattern, sibling, chat_suffix in _SIBLINGS:
+        if re.match(pattern, short_name):
+            return sibling + chat_suffix if chat_suffix.lower() in short_name else sibling
     return None

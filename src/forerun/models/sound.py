@@ -24,7 +24,8 @@ def read_sound(path: os.PathLike[str], extractor: Any, start: int, config: Mappi
 
 def _opening(config: Mapping[str, Any]) -> Opening:
     """The language, which the model detects unless its config names one, the task, and the mark for no timestamps."""
-    language, task = config.get("language"), config.get("task")
+    language = config.get("language")
+    task = config.get("task")
     choices: dict[int, list[int]] = {}  # by position
     if config.get("is_multilingual", True) and config.get("lang_to_id") and config.get("task_to_id"):
         languages = config["lang_to_id"]
@@ -33,8 +34,9 @@ def _opening(config: Mapping[str, Any]) -> Opening:
     if not language and not task:  # older configs give the tokens themselves
         choices |= {at: [token] for at, token in config.get("forced_decoder_ids") or () if token is not None}
     opening = [choices[position] for position in sorted(choices)]
-    if (plain := config.get("no_timestamps_token_id")) is not None and [plain] not in opening:
-        opening.append([plain])
+    no_timestamps = config.get("no_timestamps_token_id")
+    if no_timestamps is not None and [no_timestamps] not in opening:
+        opening.append([no_timestamps])
     return opening
 
 
@@ -50,7 +52,8 @@ def _samples(path: os.PathLike[str], extractor: Any) -> Any:
     import soundfile
     import soxr
 
-    name, longest = os.fspath(path), extractor.chunk_length
+    name = os.fspath(path)
+    longest = extractor.chunk_length
     try:
         with open(path, "rb") as file, soundfile.SoundFile(file) as sound:  # noqa: PTH123
             rate = sound.samplerate

@@ -71,7 +71,9 @@ def _written(context: Context, value: Any) -> str:
 
 @pass_context
 def _replace(context: Context, text: object, old: object, new: object, count: int | None = None) -> str:
-    text, old, new = str(text), str(old), str(new)
+    text = str(text)
+    old = str(old)
+    new = str(new)
     context.parent[_BUDGET].check(text.count(old) * len(new))
     return text.replace(old, new, -1 if count is None else count)
 
@@ -86,7 +88,8 @@ def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options
     parts = []
     size = 0
     # Indents can make a value hundreds of times longer than it was in the request.
-    for part in [encoder.encode(value)] if encoder.indent is None else encoder.iterencode(value):
+    pieces = [encoder.encode(value)] if encoder.indent is None else encoder.iterencode(value)
+    for part in pieces:
         size += len(part)
         budget.check(size)
         parts.append(part)
@@ -149,7 +152,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(text := getattr(function, "__self__", None), str) and function.__name__ == "replace":
+        text = getattr(function, "__self__", None)
+        if isinstance(text, str) and function.__name__ == "replace":
             return _replace(context, text, *args)
         return super().call(context, function, *args, **kwargs)
 

@@ -65,7 +65,8 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     if not (same_type or (first.dtype in FLOAT_BYTES and second.dtype in FLOAT_BYTES)):
         return False
     # Plain rows of the file, whatever order they are to be read in.
-    first, second = replace(first, paired_rows=0), replace(second, paired_rows=0)
+    first = replace(first, paired_rows=0)
+    second = replace(second, paired_rows=0)
     read = Tensor.read_rows if same_type else Tensor.read_floats
     rows = first.shape[0]
     step = max(1, _COMPARED_BYTES * rows // first.size)

@@ -92,7 +92,8 @@ class Checkpoint:
 
     def vector(self, weight: Weight) -> Floats:
         """A norm's weight or a bias, as it is applied."""
-        return self.tensors[weight.name].read_floats() + np.float32(0 if self.is_gguf else weight.offset)
+        offset = 0 if self.is_gguf else weight.offset  # llama.cpp's converter has added it already
+        return self.tensors[weight.name].read_floats() + np.float32(offset)
 
     def mismatch(self, how: str) -> ForerunError:
         if self.is_gguf:

@@ -37,7 +37,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _PRINTED_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     chr(0x100 + rank): bytes([byte]) for rank, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
 }
-_LONG_TEXT = 2**14
+_LONG_TEXT = 2**14  # characters, from which a text is tokenized without holding the GIL
 # Tokenizing costs time and memory by the character. Prose and code have three to five for each token.
 CHARACTERS_PER_TOKEN = 16
 _CHARACTERS_ALWAYS_TAKEN = 2**16
@@ -58,7 +58,10 @@ class Tokenizer:
         `settings` are as in a tokenizer_config.json. With "start_every_chat", a chat gets the start token even if its
         template writes none: that is llama.cpp's rule, which GGUF files are made for.
         """
-        self._name, self._codec, self._settings, self.origin = name, codec, settings, origin
+        self._name = name
+        self._codec = codec
+        self._settings = settings
+        self.origin = origin
         self._codec.no_truncation()
         self._codec.no_padding()
         self._from_settings = from_settings
@@ -101,7 +104,8 @@ class Tokenizer:
     @cached_property
     def start_tokens(self) -> list[int]:
         """That go in front of any text."""
-        marked, plain = self._ids("a", True), self._ids("a", False)
+        marked = self._ids("a", True)
+        plain = self._ids("a", False)
         return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
     def characters(self) -> list[int]:
@@ -160,19 +164,19 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt, context: int = _NO_CONTEXT) -> list[int]:
         """A string is a raw prompt, which may write control tokens. One far longer than `context` is refused."""
-        given: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
-        if isinstance(given, str | list | tuple) and not given:
+        plain: Any = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+        if isinstance(plain, str | list | tuple) and not plain:
             raise ForerunError("the prompt is empty: give some text")
-        if isinstance(given, str):
-            return self._encode_raw_prompt(given, context)
-        if isinstance(given, list | tuple):
-            if all(isinstance(item, Integral) and not isinstance(item, bool) for item in given):
-                return [int(token) for token in given]
-            if all(isinstance(item, Mapping) for item in given):
+        if isinstance(plain, str):
+            return self._encode_raw_prompt(plain, context)
+        if isinstance(plain, list | tuple):
+            if all(isinstance(item, Integral) and not isinstance(item, bool) for item in plain):
+                return [int(token) for token in plain]
+            if all(isinstance(item, Mapping) for item in plain):
                 if self.chat_template is None:
                     raise ForerunError(f"{self._name} has no chat template: give the prompt as raw text")
-                return self.encode_chat(given, {}, self.chat_template.render, context)
-        raise ForerunError(f"a prompt is a string, a list of chat messages or a list of token ids, not {given!r:.60}")
+                return self.encode_chat(plain, {}, self.chat_template.render, context)
+        raise ForerunError(f"a prompt is a string, a list of chat messages or a list of token ids, not {plain!r:.60}")
 
     def encode_chat(
         self, messages: Sequence[Message], variables: Mapping[str, Any], render: Render, context: int
@@ -199,12 +203,12 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         """Texts such as the model might answer, in parallel. Of the control tokens, only an answer's markers count."""
-        return [
-            tokens
-            if self._control_ids.isdisjoint(tokens)
-            else self._text_encoder.encode(self._control.split(self._control.escape_answer(text)))
-            for text, tokens in zip(texts, self.encode_raw(texts), strict=True)
-        ]
+        encoded = self.encode_raw(texts)
+        for index, text in enumerate(texts):
+            if not self._control_ids.isdisjoint(encoded[index]):
+                pieces = self._control.split(self._control.escape_answer(text))
+                encoded[index] = self._text_encoder.encode(pieces)
+        return encoded
 
     def encode_answer(self, text: str, context: int) -> list[int]:
         """As encode_all does, for a client's text."""
@@ -288,7 +292,8 @@ def read_tokenizer(repository: Repository, adapter: Repository | None = None) ->
         raise ForerunError(
             f"{repository.name} has no tokenizer.json: write one with transformers' tokenizer.save_pretrained()"
         )
-    source = read_text(path := repository.fetch("tokenizer.json"))
+    path = repository.fetch("tokenizer.json")
+    source = read_text(path)
     try:
         codec = tokenizers.Tokenizer.from_str(source)
     except Exception as error:  # the library raises nothing narrower

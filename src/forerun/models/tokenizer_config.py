@@ -6,14 +6,13 @@ Where there is a tokenizer.json, transformers ignores add_bos_token and add_eos_
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from forerun.errors import ForerunError, first_line
-from forerun.files import read_json_object, read_text
-from forerun.models.gguf.vocabulary import TEKKEN_WORDS
+from forerun.files import read_text
+from forerun.models.gguf.vocabulary import SPACE_MARK, TEKKEN_WORDS, sentencepiece_decoder
 from forerun.models.repository import Repository
 
-_SPACE = "\u2581"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
@@ -34,18 +33,18 @@ _BERT_OPTIONS = {
 
 def read_settings(repository: Repository) -> dict[str, Any]:
     """tokenizer_config.json, with what the older files and the template files say."""
-    settings = _read(repository, "tokenizer_config.json")
-    older = {key: value for key, value in _read(repository, "special_tokens_map.json").items() if value}
+    settings = repository.read_optional_json("tokenizer_config.json")
+    older = {key: value for key, value in repository.read_optional_json("special_tokens_map.json").items() if value}
     if "added_tokens_decoder" in settings:
         settings |= {key: older[key] for key in named_tokens(older).keys() - named_tokens(settings).keys()}
     else:
         settings |= older
-        settings["added_tokens"] = _read(repository, "added_tokens.json")
+        settings["added_tokens"] = repository.read_optional_json("added_tokens.json")
     templates = named_templates(settings.get("chat_template"))
     if repository.has(_TEMPLATE_FILES["default"]):
         templates = {}
     elif not templates:  # older models of images
-        templates = named_templates(_read(repository, "chat_template.json").get("chat_template"))
+        templates = named_templates(repository.read_optional_json("chat_template.json").get("chat_template"))
     return settings | {"chat_template": templates | read_template_files(repository)}
 
 
@@ -53,11 +52,11 @@ def read_template_files(repository: Repository) -> dict[str, str]:
     return {name: read_text(repository.fetch(file)) for name, file in _TEMPLATE_FILES.items() if repository.has(file)}
 
 
-def named_templates(given: object) -> dict[str, str]:
+def named_templates(stated: object) -> dict[str, str]:
     """The chat_template of a config is one template, a list of named ones, or a dict of them."""
-    if isinstance(given, list):
-        given = {str(each.get("name")): each.get("template") for each in given if isinstance(each, dict)}
-    named = given if isinstance(given, dict) else {"default": given}
+    if isinstance(stated, list):
+        stated = {str(each.get("name")): each.get("template") for each in stated if isinstance(each, dict)}
+    named = stated if isinstance(stated, dict) else {"default": stated}
     return {name: source for name, source in named.items() if source and isinstance(source, str)}
 
 
@@ -72,7 +71,7 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def apply_settings(codec: Tokenizer, settings: Mapping[str, Any], repository: Repository) -> frozenset[str]:
     """Changes `codec`, and returns the tokens that are new to it."""
-    config = _read(repository, "config.json")
+    config = repository.read_optional_json("config.json")
     try:
         if settings.get("split_special_tokens"):
             raise ForerunError("split_special_tokens is not supported, since templates need their tokens: remove it")
@@ -86,15 +85,13 @@ def apply_settings(codec: Tokenizer, settings: Mapping[str, Any], repository: Re
         ) from None
 
 
-def _read(repository: Repository, filename: str) -> dict[str, Any]:
-    return read_json_object(repository.fetch(filename, missing_ok=True), missing_ok=True)
-
-
 def _add_tokens(codec: Tokenizer, settings: Mapping[str, Any]) -> frozenset[str]:
     present = {added.content: added for added in codec.get_added_tokens_decoder().values()}
     named = set(named_tokens(settings).values())
     listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
-    extra = [each["content"] if isinstance(each, dict) else each for each in listed] if isinstance(listed, list) else []
+    if not isinstance(listed, list):
+        listed = []
+    extra = [each["content"] if isinstance(each, dict) else each for each in listed]
 
     numbered = {int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()}
     for content, token in (settings.get("added_tokens") or {}).items():
@@ -111,12 +108,16 @@ def _add_tokens(codec: Tokenizer, settings: Mapping[str, Any]) -> frozenset[str]
             wanted.setdefault(content, AddedToken(content, special=True, normalized=False))
 
     new = frozenset(content for content in wanted if codec.token_to_id(content) is None)
-    if changed := [added for content, added in wanted.items() if repr(added) != repr(present.get(content))]:
+    changed = [added for content, added in wanted.items() if repr(added) != repr(present.get(content))]
+    if changed:
         codec.add_tokens(changed)
     for token, entry in numbered.items():
-        if entry["content"] in new and (given := codec.token_to_id(entry["content"])) != token:
+        if entry["content"] not in new:
+            continue
+        assigned = codec.token_to_id(entry["content"])
+        if assigned != token:
             raise ForerunError(
-                f"the added token {entry['content']!r:.60} has the id {token}, but the next free id is {given}: "
+                f"the added token {entry['content']!r:.60} has the id {token}, but the next free id is {assigned}: "
                 "use the tokenizer.json that belongs to this model"
             )
     return new
@@ -152,10 +153,9 @@ def _apply_class_options(codec: Tokenizer, settings: Mapping[str, Any], config: 
 
 def _set_space_prefix(codec: Tokenizer, prefixed: bool, legacy: bool) -> None:
     """SentencePiece puts a space before the text. With `legacy`, it puts one after each special token too."""
-    scheme = "never" if not prefixed else "always" if legacy else "first"
-    codec.normalizer = None
-    codec.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    scheme = "never"
     if prefixed:
-        steps.append(decoders.Strip(" ", left=1))
-    codec.decoder = decoders.Sequence(steps)
+        scheme = "always" if legacy else "first"
+    codec.normalizer = None
+    codec.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme=scheme, split=False)
+    codec.decoder = sentencepiece_decoder(prefixed)

@@ -38,12 +38,19 @@ def read_transformers_config(folder: Path) -> Any:
 
 def traits_of(config: Any) -> Traits:
     if not config.is_encoder_decoder:
-        named = (getattr(config, name, None) for name in _PLACEHOLDERS if hasattr(config, "vision_config"))
+        if not hasattr(config, "vision_config"):
+            return Traits()
+        named = (getattr(config, name, None) for name in _PLACEHOLDERS)
         return Traits(placeholders=frozenset(token for token in named if isinstance(token, int)))
     start = getattr(config, "decoder_start_token_id", None)
     if config.model_type == "whisper":
-        return Traits(True, start, config.num_mel_bins, config.max_source_positions)
-    return Traits(True, start)
+        return Traits(
+            has_encoder=True,
+            decoder_start=start,
+            sound_bins=config.num_mel_bins,
+            encoder_rows=config.max_source_positions,
+        )
+    return Traits(has_encoder=True, decoder_start=start)
 
 
 def vocabulary_and_context(config: Any) -> tuple[int, int]:
@@ -53,8 +60,8 @@ def vocabulary_and_context(config: Any) -> tuple[int, int]:
     is_by_layer_type = FULL in rope
     if is_by_layer_type:
         rope = rope[FULL] or {}
-    elif original := getattr(text, "original_max_position_embeddings", None):
-        rope = {**rope, "original_max_position_embeddings": original}
+    elif getattr(text, "original_max_position_embeddings", None):
+        rope = {**rope, "original_max_position_embeddings": text.original_max_position_embeddings}
     context = scaled_context(rope, check_integer("max_position_embeddings", stated, 2, 2**53), is_by_layer_type)
     vocab_size = check_integer("vocab_size", getattr(text, "vocab_size", None), 1, 2**24)
     return vocab_size, min(context, LONGEST_CONTEXT)

@@ -22,7 +22,9 @@ VERSION = 1
 
 _ROWS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64)
 _LONG_CONTEXT = 6 * PREFILL_ROWS
-_WIDE = 12
+_WIDE = 12  # rows of the wider of the two passes that are timed on a long context
+_TARGET_ROUNDS = 5
+_DRAFT_ROUNDS = 15
 _MOST_ROWS = 10**9 - 1  # far above any pass, and far below where a float loses whole numbers
 
 
@@ -30,17 +32,20 @@ _MOST_ROWS = 10**9 - 1  # far above any pass, and far below where a float loses 
 class Costs:
     """One model's, in seconds."""
 
-    rows: dict[int, float]  # with an empty cache; linear between these and past the last two
-    slot: float = 0  # for each token in the cache
-    pair: float = 0  # for each row and each token in the cache
+    rows: dict[int, float]  # with an empty KV cache; linear between these and past the last two
+    slot: float = 0  # for each token in the KV cache
+    pair: float = 0  # for each row and each token in the KV cache
     head: float = 0  # the part of one row's cost that a trimmed head saves in proportion
 
     def seconds(self, rows: int, context: float, head_share: float = 1) -> float:
         sizes = sorted(self.rows)
         upper = min(max(1, bisect_left(sizes, rows)), len(sizes) - 1)
-        low, high = sizes[upper - 1], sizes[upper]
+        low = sizes[upper - 1]
+        high = sizes[upper]
         slope = (self.rows[high] - self.rows[low]) / (high - low)
-        base = self.rows[high] + (rows - high) * (slope if rows <= high else max(0, slope))
+        if rows > high:  # past the table, more rows never cost less
+            slope = max(0, slope)
+        base = self.rows[high] + (rows - high) * slope
         return base + context * (self.slot + rows * self.pair) - (1 - head_share) * self.head
 
 
@@ -69,7 +74,8 @@ def parse_cost_table(raw: dict[str, Any]) -> CostTable:
     check_version("it", check_integer("version", raw.get("version", 1), 1), VERSION)
     for key in raw:
         check_choice("key", key, ("version", "target", "drafts"))
-    if not isinstance(drafts := raw.get("drafts", {}), dict):
+    drafts = raw.get("drafts", {})
+    if not isinstance(drafts, dict):
         raise ForerunError('"drafts" must map weight formats to costs')
     for weights in drafts:
         check_choice("weight format", weights, FORMATS)
@@ -81,7 +87,8 @@ def _parse_costs(raw: object) -> Costs:
         raise ForerunError('each model needs seconds by rows, as in {"target": {"rows": {"1": 0.02, "64": 0.03}}}')
     rows: dict[int, float] = {}
     for text, seconds in raw["rows"].items():
-        if (size := _row_count(text)) in rows:
+        size = _row_count(text)
+        if size in rows:
             raise ForerunError(f"rows gives the seconds for {size} rows twice")
         rows[size] = check_number(f"the seconds for {size} rows", seconds, LEAST_SECONDS, MOST_SECONDS)
     if 1 not in rows or len(rows) < 2:
@@ -101,21 +108,24 @@ def _row_count(text: str) -> int:
 
 def measure_cost_table(models: ModelStore) -> CostTable:
     return CostTable(
-        _measure(models.load_target(), models.context, 5),
-        {weights: _measure(draft, models.context, 15) for weights, draft in models.drafts.items()},
+        _measure(models.load_target(), models.context, _TARGET_ROUNDS),
+        {weights: _measure(draft, models.context, _DRAFT_ROUNDS) for weights, draft in models.drafts.items()},
     )
 
 
 def _measure(backend: Backend, context: int, rounds: int) -> Costs:
+    """Times passes of the model, and empties its prefix cache."""
     room = min(context, backend.context, (backend.total_pages - 1) * backend.page_slots) // 2
     sizes = [rows for rows in (*_ROWS, PREFILL_ROWS) if rows <= room]
     if _WIDE not in sizes:
         raise ForerunError("the context is too short to time passes in: raise context or memory")
-    empty, full = backend.open(()), Cache()
+    empty = backend.open(())
+    full = Cache()
     try:
         full = backend.open(())
-        while (rows := min(PREFILL_ROWS, min(room - _WIDE, _LONG_CONTEXT) - len(full.tokens))) > 0:
-            run_chain(backend, full, rows, 0)
+        long_context = min(room - _WIDE, _LONG_CONTEXT)
+        while len(full.tokens) < long_context:
+            run_chain(backend, full, min(PREFILL_ROWS, long_context - len(full.tokens)), 0)
             backend.commit(full, full.pending_tokens)
         length = max(1, len(full.tokens))
         jobs: dict[tuple[str, int], Callable[[], None]] = {}
@@ -129,8 +139,9 @@ def _measure(backend: Backend, context: int, rounds: int) -> Costs:
         backend.close(empty)
         backend.close(full)
         backend.forget()
+    # What each cached token adds to a pass of one row, and to a wide one.
     narrow, wide = (max(0, seconds["full", rows] - seconds["empty", rows]) / length for rows in (1, _WIDE))
     pair = max(0, wide - narrow) / (_WIDE - 1)
     by_rows = {rows: seconds["empty", rows] for rows in sizes}
     head = min(max(0, by_rows[1] - seconds["headless", 1]), min(by_rows.values()) / 2)
-    return Costs(by_rows, max(0, narrow - pair), pair, head)
+    return Costs(by_rows, slot=max(0, narrow - pair), pair=pair, head=head)

@@ -22,6 +22,8 @@ from forerun.sampling.sampler import Sampler
 from forerun.tree import DraftTree, Floats
 from forerun.verifying.base import NodeByNode
 
+_PAGES = 2**20  # they hold nothing, so there can be more than any replay needs
+
 
 class ReplayClock:
     """Passes take what the table says. Everything else takes what it really does here, if `host_time`."""
@@ -35,12 +37,13 @@ class ReplayClock:
 
     @contextmanager
     def taking(self, seconds: float) -> Iterator[None]:
+        """The block takes this long on the clock, however long it really takes."""
         end = self.now() + seconds
         yield
         self._offset = end - self._real()
 
 
-def _price(costs: Costs, work: Sequence[Rows], head_share: float) -> float:
+def _pass_seconds(costs: Costs, work: Sequence[Rows], head_share: float) -> float:
     rows = sum(len(item.tokens) for item in work)
     return costs.seconds(rows, sum(len(item.cache.tokens) for item in work), head_share)
 
@@ -49,7 +52,7 @@ class RecordedTarget(PagedCaches):
     """Gives the recorded top logits along the recorded text, and minus infinity everywhere else."""
 
     def __init__(self, context: int, vocab_size: int, costs: Costs, hint: CostHint, clock: ReplayClock) -> None:
-        super().__init__(2**20, _core.PAGE_SLOTS)
+        super().__init__(_PAGES, _core.PAGE_SLOTS)
         self.context = context
         self.vocab_size = vocab_size
         self.cost_hint = hint
@@ -58,19 +61,18 @@ class RecordedTarget(PagedCaches):
         self.recording: Recording  # set before each request
 
     def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
-        with self._clock.taking(_price(self._costs, work, 1)):
+        with self._clock.taking(_pass_seconds(self._costs, work, 1)):
             self.begin_pass(work)
-            return [PassResult(self._recall(item)) for item in work]
+            return [PassResult(self._recorded_logits(item)) for item in work]
 
-    def _recall(self, item: Rows) -> Floats:
+    def _recorded_logits(self, item: Rows) -> Floats:
         self.add_pending(item)
         cache = item.cache
         logits = np.full((item.outputs, self.vocab_size), -np.inf, np.float32)
         first = len(cache.pending_tokens) - item.outputs
         recording = self.recording
-        for position, node in enumerate(
-            cache.pending_path(recording.tokens[len(cache.tokens) : -1]), len(cache.tokens)
-        ):
+        recorded_path = cache.pending_path(recording.tokens[len(cache.tokens) : -1])
+        for position, node in enumerate(recorded_path, len(cache.tokens)):
             if node >= first:  # worst first, so that padding overwrites nothing
                 logits[node - first, recording.top_tokens[position, ::-1]] = recording.top_logits[position, ::-1]
         return logits
@@ -83,7 +85,8 @@ class RecordedChoice(NodeByNode):
         self._target = target
 
     def choose(self, tree: DraftTree, node: int, logits: Floats, sampler: Sampler) -> int:
-        tokens, position = self._target.recording.tokens, sampler.position(tree.branches[node])
+        tokens = self._target.recording.tokens
+        position = sampler.position(tree.branches[node])
         return tokens[min(position, len(tokens) - 1)]  # past a stop string, the token is never used
 
 
@@ -99,11 +102,12 @@ class PricedDraft:
         return getattr(self._backend, name)
 
     def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
-        share = 1.0
-        if (wanted := spec.wanted) is not None:
+        head_share = 1.0
+        if spec.wanted is not None:
             with self._clock.taking(0):
-                share = float(np.logical_or.reduceat(wanted, np.arange(0, len(wanted), _core.PANEL)).mean())
-        with self._clock.taking(_price(self._costs, work, share)):
+                panel_starts = np.arange(0, len(spec.wanted), _core.PANEL)
+                head_share = float(np.logical_or.reduceat(spec.wanted, panel_starts).mean())
+        with self._clock.taking(_pass_seconds(self._costs, work, head_share)):
             return self._backend.forward(work, spec)
 
 
@@ -116,8 +120,8 @@ class ReplayedModels(ModelStore):
         super().__init__(**{"model": trace.model, "draft": trace.draft, **options})
         if self.model.tokenizer.digest != trace.tokenizer:
             raise ForerunError(f"the trace was recorded with another tokenizer than {self.model.name}'s")
-        tops = (array for r in trace.recordings for array in (r.top_tokens, np.array(r.tokens)))
-        if any(array.min() < 0 or array.max() >= self.model.vocab_size for array in tops):
+        token_arrays = (array for each in trace.recordings for array in (each.top_tokens, np.array(each.tokens)))
+        if any(array.min() < 0 or array.max() >= self.model.vocab_size for array in token_arrays):
             raise ForerunError(f"the trace has tokens that {self.model.name} lacks: record it again")
         # A GGUF file's mix of types has a name of its own.
         if trace.weights not in _core.Format.__members__ and trace.weights != self.loader.packed:

@@ -18,7 +18,7 @@ from forerun.stored import Arrays, StoredFormat
 from forerun.tree import Floats
 
 TRACE = StoredFormat("trace", 1)
-TOP = 16
+TOP = 16  # logits that are kept at each position
 _LONGEST_CONTEXT = 2**31
 
 
@@ -28,7 +28,7 @@ class Recording:
     task: str
     prompt_length: int
     tokens: list[int]  # the prompt and the answer
-    top_tokens: NDArray[np.int32]  # [tokens - 1, TOP]: what the target made of each token but the last
+    top_tokens: NDArray[np.int32]  # [tokens - 1, TOP]: the target's likeliest after each token but the last
     top_logits: Floats
 
 
@@ -50,21 +50,26 @@ class Trace:
         about |= {
             "sampling": dataclasses.asdict(self.sampling),
             "costs": self.costs.as_json(),
-            "questions": [(r.id, r.task, r.prompt_length, len(r.tokens)) for r in self.recordings],
+            "questions": [(each.id, each.task, each.prompt_length, len(each.tokens)) for each in self.recordings],
         }
         names = ("tokens", "top_tokens", "top_logits")
-        TRACE.write(path, about, {name: np.concatenate([getattr(r, name) for r in self.recordings]) for name in names})
+        TRACE.write(
+            path, about, {name: np.concatenate([getattr(each, name) for each in self.recordings]) for name in names}
+        )
 
 
 def read_trace(path: Path) -> Trace:
     about, arrays = TRACE.read(path)
     try:
         _check_types(about, arrays)
-        recordings, start = [], 0
+        recordings = []
+        start = 0
         for number, (name, task, prompt_length, length) in enumerate(about.pop("questions")):
-            rows = slice(start - number, start - number + length - 1)
+            first_row = start - number  # each recording has one row fewer than it has tokens
+            rows = slice(first_row, first_row + length - 1)
             tokens = arrays["tokens"][start : start + length].tolist()
-            top_tokens, top_logits = arrays["top_tokens"][rows], arrays["top_logits"][rows]
+            top_tokens = arrays["top_tokens"][rows]
+            top_logits = arrays["top_logits"][rows]
             check_integer("a prompt's length", prompt_length, 1, len(tokens) - 1)
             if len(tokens) != length or not top_tokens.shape == top_logits.shape == (length - 1, TOP):
                 raise ValueError
@@ -73,7 +78,8 @@ def read_trace(path: Path) -> Trace:
         options = about.pop("sampling")
         if options["seed"] == -1:  # in a trace it is a fixed seed, with this one's noise
             options["seed"] = 2**64 - 1
-        sampling = Sampling(**options | {"logit_bias": {int(t): bias for t, bias in options["logit_bias"].items()}})
+        options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
+        sampling = Sampling(**options)
         return Trace(sampling=sampling, costs=parse_cost_table(about.pop("costs")), recordings=recordings, **about)
     except (ForerunError, KeyError, TypeError, ValueError, AttributeError, OverflowError):
         raise TRACE.damaged(path) from None
@@ -82,8 +88,12 @@ def read_trace(path: Path) -> Trace:
 def _check_types(about: dict[str, Any], arrays: Arrays) -> None:
     """Raises ValueError or ForerunError if they are not what `Trace.write` gives."""
     check_integer("context", about["context"], 2, _LONGEST_CONTEXT)
-    names = about["model"], about["tokenizer"], about["weights"], "" if about["draft"] is None else about["draft"]
-    tokens, top_tokens, top_logits = arrays["tokens"], arrays["top_tokens"], arrays["top_logits"]
+    names = [about["model"], about["tokenizer"], about["weights"]]
+    if about["draft"] is not None:
+        names.append(about["draft"])
+    tokens = arrays["tokens"]
+    top_tokens = arrays["top_tokens"]
+    top_logits = arrays["top_logits"]
     if not (about["questions"] and all(isinstance(name, str) for name in names)):
         raise ValueError("it has no questions, or a name that is not text")
     if tokens.ndim != 1 or (tokens.dtype.kind, top_tokens.dtype.kind, top_logits.dtype.kind) != ("i", "i", "f"):
@@ -110,8 +120,11 @@ class Recorder(NoDraft):
             self.observe_prompt(outcome.subject, outcome.length - 1, outcome.logits)
 
     def take(self, request: DraftRequest, name: str, task: str) -> Recording:
+        """Removes and returns what was noted of the request."""
         shape = len(request.tokens) - 1, TOP
-        top_tokens, top_logits = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
+        top_tokens = np.zeros(shape, np.int32)
+        top_logits = np.full(shape, -np.inf, np.float32)
         for at, (tokens, logits) in self._tops.pop(request).items():
-            top_tokens[at, : len(tokens)], top_logits[at, : len(tokens)] = tokens, logits
+            top_tokens[at, : len(tokens)] = tokens
+            top_logits[at, : len(tokens)] = logits
         return Recording(name, task, request.prompt_length, list(request.tokens), top_tokens, top_logits)

@@ -18,8 +18,12 @@ from forerun.errors import EngineError, ForerunError
 from forerun.models.inputs import Attachment
 from forerun.tree import Branch, Floats
 
+_SHAPES_WIDEST_FIRST = ("trees", "chains", "roots")
+
 
 class Query(NamedTuple):
+    """Asks for logits at some branches of a tree that hangs from `text`."""
+
     cache: Cache
     text: list[int]
     branches: Sequence[Branch]
@@ -29,7 +33,7 @@ class Query(NamedTuple):
 @dataclass
 class _Sequence:
     member_caches: dict[Member, MemberCache]
-    marks: dict[int, bool] = field(default_factory=dict)  # at committed positions
+    marks: dict[int, bool] = field(default_factory=dict)  # `Term.mark` at each committed position
     pending_marks: dict[int, bool] = field(default_factory=dict)
 
 
@@ -52,13 +56,14 @@ class _Sequences(LayerState):
         self.by_cache[fork] = _Sequence(member_caches, dict(marks))
 
     def free(self, cache: Cache) -> None:
-        if sequence := self.by_cache.pop(cache, None):
+        sequence = self.by_cache.pop(cache, None)
+        if sequence:
             for member, member_cache in sequence.member_caches.items():
                 member_cache.close(member.with_prompt(cache.tokens))
 
 
 class ComposedBackend(PagedCaches):
-    """Its own pages hold nothing: they ration the members'. Members of one model share its passes.
+    """Its pages hold no KV, and only count against the members' memory. Members of one model share its passes.
 
     A member computes each node once, whether it is asked as a drafter or as part of the target.
     """
@@ -81,7 +86,7 @@ class ComposedBackend(PagedCaches):
         state = _Sequences(self._backends)
         self._sequences = state.by_cache
         super().__init__(pages, slots, pages // 4, [state])
-        self.shapes = max((backend.shapes for backend in backends), key=("trees", "chains", "roots").index)
+        self.shapes = max((backend.shapes for backend in backends), key=_SHAPES_WIDEST_FIRST.index)
         self.cost_hint = CostHint(*np.sum([backend.cost_hint for backend in backends], axis=0).tolist())
 
     def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
@@ -101,21 +106,27 @@ class ComposedBackend(PagedCaches):
         return results
 
     def ask(self, queries: Sequence[Query], members: Sequence[Member]) -> list[dict[Member, Mapping[Branch, Floats]]]:
-        """Each member's logits at the branches of each query."""
-        if (answers := self._try(queries, members)) is not None:
+        """Each member's logits at the branches of each query.
+
+        It may close any sequence's member caches to make room. Raises EngineError if one query does not fit alone.
+        """
+        answers = self._ask_together(queries, members)
+        if answers is not None:
             return answers
-        answers = []  # members' prefixes were not shared as well as the pages here: make room for one at a time
+        # The members share fewer prefixes than the pages here do, so make room for one query at a time.
+        answers = []
         for query in queries:
             for sequence in self._sequences.values():
                 for member_cache in sequence.member_caches.values():
                     member_cache.close()
-            if (alone := self._try([query], members)) is None:
+            alone = self._ask_together([query], members)
+            if alone is None:
                 raise EngineError("the cache is full: raise memory")
             answers += alone
         return answers
 
     def has_logits(self, cache: Cache, text: list[int], member: Member) -> bool:
-        """Whether its logits after the text are there for the asking."""
+        """Whether the member's logits after `text` need no further pass. Moves its KV cache to that text."""
         branches = self._sequences[cache].member_caches[member].move_to(member.with_prompt(text))
         return branches is not None and () in branches.logits
 
@@ -130,12 +141,13 @@ class ComposedBackend(PagedCaches):
         branches: list[Branch] = [()]
         for token, parent in zip(item.tokens[first + 1 :], item.parents[first + 1 :], strict=True):
             branches.append((*branches[parent - first], token))
-        scored = len(branches) - item.open_ended
+        scored = len(branches) - 1 if item.open_ended else len(branches)
         return Query(item.cache, [*item.cache.tokens, *item.tokens[: first + 1]], branches[:scored], branches[scored:])
 
-    def _try(
+    def _ask_together(
         self, queries: Sequence[Query], members: Sequence[Member]
     ) -> list[dict[Member, Mapping[Branch, Floats]]] | None:
+        """One pass of each model for all the queries. None if there is no room."""
         answers: list[dict[Member, Mapping[Branch, Floats]]] = [{} for _ in queries]
         for backend in dict.fromkeys(self._backends[member] for member in members):
             work: list[Rows] = []
@@ -143,7 +155,8 @@ class ComposedBackend(PagedCaches):
             sharers = [member for member in members if self._backends[member] is backend]
             for (query, answer), member in product(zip(queries, answers, strict=True), sharers):
                 text = member.with_prompt(query.text)
-                if (branches := self._sequences[query.cache].member_caches[member].move_to(text)) is None:
+                branches = self._sequences[query.cache].member_caches[member].move_to(text)
+                if branches is None:
                     return None
                 answer[member] = branches.logits
                 if any(branch not in branches.logits for branch in query.branches):
@@ -152,11 +165,13 @@ class ComposedBackend(PagedCaches):
                         return None
                     work.append(rows)
                     plans.append((branches, new))
-            for (branches, new), result in zip(plans, backend.forward(work) if work else (), strict=True):
+            results = backend.forward(work) if work else []
+            for (branches, new), result in zip(plans, results, strict=True):
                 branches.record(new, result.logits)
         return answers
 
     def _compose(self, item: Rows, query: Query, answer: Mapping[Member, Mapping[Branch, Floats]]) -> Floats:
+        """The formula's logits at the item's output rows. Replaces the sequence's pending marks."""
         formula = self._formula
         sequence = self._sequences[item.cache]
         sequence.pending_marks = {}
@@ -175,8 +190,10 @@ class ComposedBackend(PagedCaches):
         sequence = self._sequences[item.cache]
         lookback = self._formula.lookback
         marks: list[bool] = []
-        while len(marks) < lookback and (node := item.parents[node]) >= 0:
-            marks.append(sequence.pending_marks[node])
+        ancestor = item.parents[node]
+        while len(marks) < lookback and ancestor >= 0:
+            marks.append(sequence.pending_marks[ancestor])
+            ancestor = item.parents[ancestor]
         committed = len(item.cache.tokens)
         # Only the rows that `open` held back for their own marks can lack any, and their logits are not used.
         earlier = range(max(0, committed - lookback + len(marks)), committed)

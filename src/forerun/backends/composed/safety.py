@@ -31,31 +31,33 @@ class SafetyMix(Term):
     ) -> None:
         self.set_terms([model, safe])
         self._count = check_integer("tokens", tokens, 1, 100)
-        self._trusting, self._wary = check_number("trusting", trusting, 0, 1), check_number("wary", wary, 0, 1)
+        self._trusting = check_number("trusting", trusting, 0, 1)
+        self._wary = check_number("wary", wary, 0, 1)
         self._agreement = check_number("agreement", agreement, 0, 1)
         self.lookback = check_integer("lookback", lookback, 1, 32)
 
     def mark(self, by_member: MemberLogits) -> bool:
+        """Whether the safe model's first choice leads the trusting mix."""
         return bool(self.logits(by_member).argmax() == self.terms[1].logits(by_member).argmax())
 
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
-        own, safe = (_core.softmax(term.logits(by_member), 1) for term in self.terms)
-        if sum(marks) >= self._agreement * len(marks):
-            kept, weight = self._in_common(own, safe), self._trusting
+        probs, safe_probs = (_core.softmax(term.logits(by_member), 1) for term in self.terms)
+        if marks.count(True) >= self._agreement * len(marks):
+            kept = self._in_common(probs, safe_probs)
+            weight = self._trusting
         else:
-            kept, weight = [*_core.top_k(own, self._count), *_core.top_k(safe, self._count)], self._wary
-        mixed: Floats = own + np.float32(weight) * (safe - own)
+            kept = [*_core.top_k(probs, self._count), *_core.top_k(safe_probs, self._count)]
+            weight = self._wary
+        mixed: Floats = probs + np.float32(weight) * (safe_probs - probs)
         _core.take_logarithms(mixed)
         logits = mixed + RULED_OUT
         logits[kept] = mixed[kept]
         return logits
 
-    def _in_common(self, own: Floats, safe: Floats) -> list[int]:
+    def _in_common(self, probs: Floats, safe_probs: Floats) -> list[int]:
         """The first tokens to be in both rankings. If the model's best is not among them, that one alone."""
-        ranking, safe_ranks = (
-            _core.top_k(own, _DEEPEST),
-            {t: rank for rank, t in enumerate(_core.top_k(safe, _DEEPEST))},
-        )
+        ranking = _core.top_k(probs, _DEEPEST)
+        safe_ranks = {token: rank for rank, token in enumerate(_core.top_k(safe_probs, _DEEPEST))}
         depths = {token: max(rank, safe_ranks[token]) for rank, token in enumerate(ranking) if token in safe_ranks}
         depth = max(sorted(depths.values())[: self._count], default=0)
         kept = [token for token in depths if depths[token] <= depth]

@@ -1,4 +1,4 @@
-"""Formulas over the logits of several models. Each works on one row, in arithmetic that machines share."""
+"""Formulas over the logits of several models. Each works on one row, and gives the same bits on every machine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +15,8 @@ from forerun.tree import Floats
 
 # Far enough down never to be drawn, though a grammar that allows nothing else still has a choice.
 RULED_OUT = np.float32(-1e4)
+_LARGEST_WEIGHT = 1e3
+_LEAST_TOTAL_WEIGHT = 1e-3  # the weights are divided by their sum
 
 MemberLogits = Mapping["Member", Floats]
 """Each member's logits at one node."""
@@ -35,25 +37,29 @@ class Term(ABC):
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats: ...
 
     def mark(self, by_member: MemberLogits) -> bool:
+        """One bit that is kept for each position, for the logits of the `lookback` positions after it."""
         return True
 
     def members(self) -> list["Member"]:
         return [member for term in self.terms for member in term.members()]
 
     def set_terms(self, terms: Sequence["Term"]) -> None:
+        """Raises ForerunError for a term with a lookback, which only the whole formula may have."""
         if any(term.lookback for term in terms):
             raise ForerunError("a safety-aware mix must be the whole target, not a term of another")
         self.terms = terms
 
 
 class Member(Term):
-    """A model that reads the text with `prompt` in front. `name` is "target", "draft" or any model's."""
+    """A model that is given the text with `prompt` in front. `name` is "target", "draft" or any model's."""
 
     def __init__(self, resources: Library, name: str = "target", prompt: str = "", weights: str = "auto") -> None:
         if not isinstance(prompt, str) or not isinstance(name, str):
             raise ForerunError("a model's name and prompt must be text")
-        self.name, self.backend = name, resources.load_member(name, weights)
-        tokenizer, self._size = resources.model.tokenizer, resources.model.vocab_size
+        self.name = name
+        self.backend = resources.load_member(name, weights)
+        tokenizer = resources.model.tokenizer
+        self._size = resources.model.vocab_size
         self.prompt = tokenizer.encode_raw([prompt])[0] if prompt else []
         self._start = tokenizer.start_tokens if prompt else []
 
@@ -61,13 +67,14 @@ class Member(Term):
         return [self]
 
     def with_prompt(self, text: Sequence[int]) -> list[int]:
-        """Any start token stays first."""
+        """The text behind this member's prompt. Any start token stays first."""
         start = len(self._start) if list(text[: len(self._start)]) == self._start else 0
         return [*text[:start], *self.prompt, *text[start:]]
 
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
-        own = by_member[self][: self._size]  # tables are padded to different sizes
-        return own if len(own) == self._size else np.pad(own, (0, self._size - len(own)), constant_values=RULED_OUT)
+        row = by_member[self][: self._size]  # vocabularies are padded to different sizes
+        missing = self._size - len(row)
+        return np.pad(row, (0, missing), constant_values=RULED_OUT) if missing else row
 
 
 class Ensemble(Term):
@@ -92,7 +99,7 @@ class Linear(Term):
 
     def __init__(self, terms: list[Term], weights: list[float]) -> None:
         self.set_terms(terms)
-        self._weights = _shares(weights, len(terms), -1e3)
+        self._weights = _shares(weights, len(terms), -_LARGEST_WEIGHT)
 
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
         return reduce(
@@ -105,7 +112,8 @@ class Extreme(Term):
 
     def __init__(self, terms: list[Term], kind: str = "union") -> None:
         self.set_terms(terms)
-        self._choose = np.maximum if check_choice("kind", kind, ("union", "intersection")) == "union" else np.minimum
+        check_choice("kind", kind, ("union", "intersection"))
+        self._choose = np.maximum if kind == "union" else np.minimum
 
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
         rows = [term.logits(by_member) for term in self.terms]
@@ -123,13 +131,12 @@ class Contrast(Term):
     def logits(self, by_member: MemberLogits, marks: Sequence[bool] = ()) -> Floats:
         expert, amateur = (term.logits(by_member) for term in self.terms)
         probs = _core.softmax(expert, 1)
-        return np.where(
-            probs >= self._plausible * probs.max(), expert + self._strength * (expert - amateur), expert + RULED_OUT
-        )
+        is_plausible = probs >= self._plausible * probs.max()
+        return np.where(is_plausible, expert + self._strength * (expert - amateur), expert + RULED_OUT)
 
 
 def _shares(weights: Sequence[float], count: int, lowest: float) -> list[np.float32]:
-    checked = [check_number("a weight", weight, lowest, 1e3) for weight in weights]
-    if len(checked) != count or sum(checked) < 1e-3:
+    checked = [check_number("a weight", weight, lowest, _LARGEST_WEIGHT) for weight in weights]
+    if len(checked) != count or sum(checked) < _LEAST_TOTAL_WEIGHT:
         raise ForerunError(f"weights must be one for each of the {count} terms, with a sum above 0")
     return [np.float32(weight / sum(checked)) for weight in checked]

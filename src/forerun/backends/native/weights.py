@@ -18,7 +18,12 @@ FORMATS = ("auto", "f32", "f16", "bf16", "q8", "q4")
 QUANTISED = ("q8", "q4")
 
 # What a format holds, where float16 sets the limit: as the weights' own type, or as that of a block's scale.
-_LARGEST_WEIGHTS = {"f16": 65504, "q8": 127 * 65504, "q4": 4 * 65504}  # q4 may fit a scale of over an eighth
+_LARGEST_F16 = 65504
+_LARGEST_WEIGHTS = {
+    "f16": _LARGEST_F16,
+    "q8": 127 * _LARGEST_F16,
+    "q4": 4 * _LARGEST_F16,  # it may fit a scale of over an eighth
+}
 # A tensor with no weight above this would lose most of its bits in those formats.
 _SMALLEST_NORMAL_F16 = 2.0**-14
 
@@ -47,7 +52,7 @@ class Stack:
         return sum(tensor.shape[0] for tensor in self.tensors), self.tensors[0].shape[1]
 
     def parts(self, weights: str) -> list["Stack"]:
-        """Tensors of different types stay apart, if each starts on a panel."""
+        """Tensors of different types stay apart, if each starts on a panel, the kernels' block of output channels."""
         if weights != "auto" or any(tensor.shape[0] % _core.PANEL for tensor in self.tensors[:-1]):
             return [self]
         return [Stack(list(run), self.is_vocabulary) for _, run in groupby(self.tensors, lambda tensor: tensor.dtype)]
@@ -67,20 +72,24 @@ def load_matrices(
     """Packs the stacks into the arena. One whose weights the format cannot hold keeps its stored type."""
     matrices, jobs = _lay_out(arena, stacks, weights)
     size = format_size(sum(stack.packed_bytes(weights) for stack in stacks.values()))
-    misfits = np.zeros(len(jobs), np.uint8)  # a flag for each job
+    out_of_range = np.zeros(len(jobs), np.uint8)  # a flag for each job
     if weights in QUANTISED and not checkpoint.is_temporary:
-        layout = not reads_streams_faster(), [(name, stack.shape) for name, stack in stacks.items()], _sources(stacks)
+        flat = not reads_streams_faster()
+        shapes = [(name, stack.shape) for name, stack in stacks.items()]
+        layout = flat, shapes, _sources(stacks)
         cache = WeightCache(checkpoint.paths, weights, layout)
-        if not cache.load(misfits, arena.bytes()):
+        if not cache.load(out_of_range, arena.bytes()):
             log.info("Quantising %s to %s, once (%s in %s)", checkpoint.name, weights, size, cache.folder)
-            misfits[:] = _run(jobs, threads)
-            cache.store(misfits, arena.bytes())
+            out_of_range[:] = _run(jobs, threads)
+            cache.store(out_of_range, arena.bytes())
     else:
         types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
-        if weights == "auto" and (others := ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()):
-            log.warning("%s is widened to f32, so the weights take %s: weights q8 would take less", others, size)
-        misfits[:] = _run(jobs, threads)
-    if kept := {job.stack: stacks[job.stack] for job in compress(jobs, misfits)}:
+        unsupported = ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()
+        if weights == "auto" and unsupported:
+            log.warning("%s is widened to f32, so the weights take %s: weights q8 would take less", unsupported, size)
+        out_of_range[:] = _run(jobs, threads)
+    kept = {job.stack: stacks[job.stack] for job in compress(jobs, out_of_range)}
+    if kept:
         log.info("%d matrices of %s are out of %s's range, and keep their type", len(kept), checkpoint.name, weights)
         extra = _core.Arena(sum(stack.packed_bytes("auto") for stack in kept.values()))
         kept_matrices, jobs = _lay_out(extra, kept, "auto")

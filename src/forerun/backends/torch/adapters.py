@@ -46,7 +46,8 @@ def merge_adapter(network: Any, model: Model) -> Any:
         network.resize_token_embeddings(model.vocab_size, mean_resizing=False)
         for layer in (network.get_input_embeddings(), network.get_output_embeddings()):
             layer.weight.data[base_vocab_size:] = torch.nan  # shows below whether the adapter has filled these rows
-    embeddings, head = network.get_input_embeddings(), network.get_output_embeddings()
+    embeddings = network.get_input_embeddings()
+    head = network.get_output_embeddings()
 
     adapted = _with_adapter(network, adapter)
     if head.weight is embeddings.weight:
@@ -106,7 +107,8 @@ def _check_settings(adapter: Repository, model: Model) -> None:
     if kind is None:
         raise ForerunError(f"{adapter.name} has the unknown peft_type {settings.get('peft_type')!r:.60}: upgrade peft")
     known = {field.name for field in dataclasses.fields(kind)}
-    if unknown := [key for key, value in settings.items() if value and key not in known]:
+    unknown = [key for key, value in settings.items() if value and key not in known]
+    if unknown:
         raise ForerunError(
             f"{ADAPTER} of {adapter.name} sets {unknown[0]!r:.60}, which peft does not know: upgrade peft or remove it"
         )

@@ -1,6 +1,6 @@
 """Attention over pages and trees, registered with transformers so that no model file is copied."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,28 +13,29 @@ NAME = "forerun"
 class KvStore:
     """Each layer's keys and values as [heads, slots, dimensions], made when the layer first runs.
 
-    Two pages past the caches' own serve passes of fixed shape: padding writes to the first, and the second stays zero.
+    Two pages past the KV caches' serve passes of fixed shape: padding writes to the first, and the second stays zero.
     """
 
     def __init__(self, pages: int, page_slots: int) -> None:
-        self.spare_slot, self.zero_slot = pages * page_slots, (pages + 1) * page_slots
+        self.spare_slot = pages * page_slots
+        self.zero_slot = (pages + 1) * page_slots
         self.slots = (pages + 2) * page_slots
         self.layers: dict[object, list[Tensor]] = {}
 
-    def write(self, layer: object, slots: Tensor, *fresh: Tensor) -> list[Tensor]:
+    def write(self, layer: object, slots: Tensor, *new: Tensor) -> list[Tensor]:
         """Takes keys and values as [sequences, heads, rows, dimensions], and returns all of the layer's."""
         if layer not in self.layers:
-            self.layers[layer] = [like.new_empty(like.shape[1], self.slots, like.shape[3]) for like in fresh]
-            for kept in self.layers[layer]:
-                kept[:, self.spare_slot :] = 0
-        for kept, rows in zip(self.layers[layer], fresh, strict=True):
-            kept[:, slots] = rows.transpose(0, 1).flatten(1, 2)  # on mps, index_copy_ visits the whole store
+            self.layers[layer] = [like.new_empty(like.shape[1], self.slots, like.shape[3]) for like in new]
+            for stored in self.layers[layer]:
+                stored[:, self.spare_slot :] = 0
+        for stored, rows in zip(self.layers[layer], new, strict=True):
+            stored[:, slots] = rows.transpose(0, 1).flatten(1, 2)  # on mps, index_copy_ visits the whole store
         return self.layers[layer]
 
     def move(self, sources: Tensor, destinations: Tensor) -> None:
         for pair in self.layers.values():
-            for kept in pair:
-                kept[:, destinations] = kept[:, sources]
+            for stored in pair:
+                stored[:, destinations] = stored[:, sources]
 
 
 class AttendedKv(NamedTuple):
@@ -68,15 +69,15 @@ def attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """Writes the new keys and values to the layout's store, and attends. The arguments' names are transformers'."""
     if attention_mask is not None:
         raise NotImplementedError("the model makes a mask of its own")
     keys, values = forerun_layout.store.write(module, forerun_layout.new_slots, key, value)
     scale = scaling or query.shape[-1] ** -0.5
     attended_kv = forerun_layout.attended_kv(keys, values, _window(module, others))
-    mixed: Sequence[Tensor] = [
-        mix(query[:, :, attended.rows], attended, scale, softcap, s_aux) for attended in attended_kv
-    ]
-    return (mixed[0] if len(mixed) == 1 else torch.cat(list(mixed), dim=2)).transpose(1, 2).contiguous(), None
+    outputs = [mix(query[:, :, attended.rows], attended, scale, softcap, s_aux) for attended in attended_kv]
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _window(module: Any, arguments: dict[str, Any]) -> int:
@@ -86,16 +87,21 @@ def _window(module: Any, arguments: dict[str, Any]) -> int:
     settings = vars(module.config)
     if not hasattr(type(module.config), "sliding_window"):  # left over from another architecture
         return 0
-    if kinds := settings.get("layer_types"):
-        slides = kinds[module.layer_idx] == "sliding_attention"
+    layer_types = settings.get("layer_types")
+    if layer_types:
+        slides = layer_types[module.layer_idx] == "sliding_attention"
     else:
         slides = "sliding_window" not in arguments and settings.get("use_sliding_window", True)
     return int(settings.get("sliding_window") or 0) if slides else 0
 
 
 def mix(query: Tensor, attended: AttendedKv, scale: float, cap: float | None, sinks: Tensor | None) -> Tensor:
-    """Heads that share keys become more rows of one head, since CUDA's masked kernel takes no grouped heads."""
-    (sequences, heads, rows, _), (_, keys, values, mask) = query.shape, attended
+    """Scaled dot-product attention.
+
+    Heads that share keys become more rows of one head, since CUDA's masked kernel takes no grouped heads.
+    """
+    sequences, heads, rows, _ = query.shape
+    _, keys, values, mask = attended
     group = heads // keys.shape[1]
     query = query.reshape(sequences, keys.shape[1], group * rows, -1)
     mask = None if mask is None else mask.repeat(1, group, 1)[:, None]
@@ -111,7 +117,8 @@ def mix(query: Tensor, attended: AttendedKv, scale: float, cap: float | None, si
     if sinks is not None:
         column = sinks.float().view(-1, group, 1).expand(sequences, -1, -1, rows).reshape(*scores.shape[:3], 1)
         scores = torch.cat([scores, column], dim=3)
-    return (scores.softmax(dim=3)[..., : keys.shape[2]].to(values.dtype) @ values).reshape(sequences, heads, rows, -1)
+    weights = scores.softmax(dim=3)[..., : keys.shape[2]]  # without the sinks' column
+    return (weights.to(values.dtype) @ values).reshape(sequences, heads, rows, -1)
 
 
 transformers.AttentionInterface.register(NAME, attend)

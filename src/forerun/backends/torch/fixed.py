@@ -19,7 +19,8 @@ from forerun.tree import ancestry
 
 # Past this many rows a pass is limited by arithmetic, so padding is no longer free.
 MOST_ROWS = 128
-_MOST_WASTED_PAGES = 1024
+_MOST_WASTED_PAGES = 1024  # of padding, over the whole batch
+# Smaller page tables and trees are padded to these sizes, so that they share one graph.
 _LEAST_PAGES = 8
 _LEAST_NODES = 32
 
@@ -37,26 +38,34 @@ class Trees(NamedTuple):
 
 class _PaddedLayout:
     def __init__(self, store: KvStore, trees: Trees, nodes: Tensor, writes: Tensor | None) -> None:
-        """`nodes` is [sequences, rows]. A row that does not write stands for a node that is in the cache."""
-        (slots, starts, ancestors), size = trees, trees.ancestors.shape[2]
+        """`nodes` is [sequences, rows]. A row that does not write stands for a node that is in the KV cache."""
+        slots, starts, ancestors = trees
+        size = ancestors.shape[2]
         columns = torch.arange(slots.shape[1], device=slots.device)
-        offsets = columns - starts[:, None]
-        committed, at = offsets < 0, offsets.clamp(0, size - 1)
-        lines = ancestors.take_along_dim(nodes[:, :, None], 1).take_along_dim(at[:, None], 2)
-        self._sees = committed[:, None] | (lines & (offsets < size)[:, None])
-        self._places = torch.where(committed, columns, starts[:, None] + ancestors.sum(2).gather(1, at) - 1)
+        offsets = columns - starts[:, None]  # [sequences, columns]: from the first node
+        committed = offsets < 0
+        column_nodes = offsets.clamp(0, size - 1)
+        is_ancestor = ancestors.take_along_dim(nodes[:, :, None], 1).take_along_dim(column_nodes[:, None], 2)
+        self._visible = committed[:, None] | (is_ancestor & (offsets < size)[:, None])  # [sequences, rows, columns]
+        node_positions = starts[:, None] + ancestors.sum(2).gather(1, column_nodes) - 1
+        self._key_positions = torch.where(committed, columns, node_positions)
         # A slot that was never written may hold NaN, which a weight of zero would not hide.
-        self._slots = slots.masked_fill(~self._sees.any(1), store.zero_slot)
-        self._masks = {0: self._sees}
-        self.store, self.positions = store, self._places.gather(1, starts[:, None] + nodes)
+        self._slots = slots.masked_fill(~self._visible.any(1), store.zero_slot)
+        self._masks = {0: self._visible}  # by sliding window
+        self.store = store
+        self.positions = self._key_positions.gather(1, starts[:, None] + nodes)
         new_slots = trees.slots_of(nodes)
-        self.new_slots = (new_slots if writes is None else new_slots.masked_fill(~writes, store.spare_slot)).flatten()
+        if writes is not None:
+            new_slots = new_slots.masked_fill(~writes, store.spare_slot)
+        self.new_slots = new_slots.flatten()
 
     def attended_kv(self, keys: Tensor, values: Tensor, window: int) -> Iterator[AttendedKv]:
         if window not in self._masks:
-            self._masks[window] = self._sees & (self.positions[:, :, None] - self._places[:, None] < window)
-        seen_keys, seen_values = (kept[:, self._slots].transpose(0, 1) for kept in (keys, values))
-        yield AttendedKv(slice(None), seen_keys, seen_values, self._masks[window])
+            distances = self.positions[:, :, None] - self._key_positions[:, None]
+            self._masks[window] = self._visible & (distances < window)
+        batch_keys = keys[:, self._slots].transpose(0, 1)
+        batch_values = values[:, self._slots].transpose(0, 1)
+        yield AttendedKv(slice(None), batch_keys, batch_values, self._masks[window])
 
 
 class FixedBackend(PagedBackend):
@@ -67,8 +76,10 @@ class FixedBackend(PagedBackend):
     @staticmethod
     def suits(caches: Sequence[Cache], rows: int) -> bool:
         """Whether padding these to one shape costs little. Each sequence reads as many slots as the longest."""
-        sequences, pages = bucket(len(caches)), [len(cache.pages) for cache in caches]
-        return sequences * rows <= MOST_ROWS and len(pages) * max(pages) - sum(pages) <= _MOST_WASTED_PAGES
+        sequences = bucket(len(caches))
+        pages = [len(cache.pages) for cache in caches]
+        wasted_pages = len(pages) * max(pages) - sum(pages)
+        return sequences * rows <= MOST_ROWS and wasted_pages <= _MOST_WASTED_PAGES
 
     def page_table(self, caches: Sequence[Cache]) -> NDArray[np.int64]:
         """Padded both ways with the store's spare page."""
@@ -84,33 +95,50 @@ class FixedBackend(PagedBackend):
 
     def keep_path(self, trees: Trees, path: Tensor) -> None:
         """Moves these nodes, [sequences, depth], to the start of the pending slots."""
-        line = torch.arange(path.shape[1], device=self.device)
-        self.store.move(trees.slots_of(path).flatten(), trees.slots_of(line).flatten())
+        in_order = torch.arange(path.shape[1], device=self.device)
+        self.store.move(trees.slots_of(path).flatten(), trees.slots_of(in_order).flatten())
 
     def note_chain(self, cache: Cache, tokens: Sequence[int]) -> None:
         """Records what `logits` and `keep_path` have left in the cache's pending slots."""
         cache.pending_tokens, cache.pending_parents = list(tokens), list(range(-1, len(tokens) - 1))
 
     def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
-        sequences, rows = bucket(len(work)), bucket(max(len(item.tokens) for item in work))
+        rows = bucket(max(len(item.tokens) for item in work))
         if not self.suits([item.cache for item in work], rows):
             return super()._run(work, taps)
-        size = bucket(max(len(item.cache.pending_tokens) + len(item.tokens) for item in work), _LEAST_NODES)
-        starts, (nodes, tokens) = np.zeros(sequences, np.int64), np.zeros((2, sequences, rows), np.int64)
-        writes, ancestors = np.zeros((sequences, rows), bool), np.tile(np.eye(size, dtype=bool), (sequences, 1, 1))
-        for at, (cache, new, parents, *_) in enumerate(work):
-            first, end = len(cache.pending_tokens), len(cache.pending_tokens) + len(new)
-            starts[at], tokens[at, : len(new)], writes[at, : len(new)] = len(cache.tokens), new, True
-            nodes[at] = np.minimum(first + np.arange(rows), end - 1)
-            ancestors[at, :end, :end] = ancestry([*cache.pending_parents, *parents])
-        table = self.page_table([item.cache for item in work])
-        arrays = {"table": table, "starts": starts, "ancestors": ancestors, "nodes": nodes, "tokens": tokens}
         function = partial(self._padded_pass, taps)
-        logits, states = self.graphs.run(("pass", *taps), function, {**arrays, "writes": writes})
+        logits, states = self.graphs.run(("pass", *taps), function, self._padded_inputs(work, rows))
         wanted = [logits[at, len(item.tokens) - item.outputs : len(item.tokens)] for at, item in enumerate(work)]
-        split = np.split(torch.cat(wanted).cpu().numpy(), np.cumsum([item.outputs for item in work])[:-1])
-        on_the_host = states.cpu().numpy()
-        return [PassResult(rows, on_the_host[:, at, : len(work[at].tokens)]) for at, rows in enumerate(split)]
+        output_ends = np.cumsum([item.outputs for item in work])
+        host_logits = np.split(torch.cat(wanted).cpu().numpy(), output_ends[:-1])
+        host_states = states.cpu().numpy()
+        return [PassResult(host_logits[at], host_states[:, at, : len(item.tokens)]) for at, item in enumerate(work)]
+
+    def _padded_inputs(self, work: Sequence[Rows], rows: int) -> dict[str, NDArray[Any]]:
+        sequences = bucket(len(work))
+        size = bucket(max(len(item.cache.pending_tokens) + len(item.tokens) for item in work), _LEAST_NODES)
+        starts = np.zeros(sequences, np.int64)
+        nodes = np.zeros((sequences, rows), np.int64)
+        tokens = np.zeros((sequences, rows), np.int64)
+        writes = np.zeros((sequences, rows), bool)
+        ancestors = np.tile(np.eye(size, dtype=bool), (sequences, 1, 1))
+        for at, item in enumerate(work):
+            count = len(item.tokens)
+            first = len(item.cache.pending_tokens)
+            end = first + count
+            starts[at] = len(item.cache.tokens)
+            tokens[at, :count] = item.tokens
+            writes[at, :count] = True
+            nodes[at] = np.minimum(first + np.arange(rows), end - 1)  # padding repeats the last node
+            ancestors[at, :end, :end] = ancestry([*item.cache.pending_parents, *item.parents])
+        return {
+            "table": self.page_table([item.cache for item in work]),
+            "starts": starts,
+            "ancestors": ancestors,
+            "nodes": nodes,
+            "tokens": tokens,
+            "writes": writes,
+        }
 
     def _padded_pass(self, taps: Sequence[int], inputs: Inputs) -> Outputs:
         trees = self.trees(inputs["table"], inputs["starts"], inputs["ancestors"])

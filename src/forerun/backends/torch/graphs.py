@@ -36,16 +36,16 @@ class Graphs:
         Nothing here waits for the device. The results last until the next call.
         """
         key = name, *((label, array.shape) for label, array in arrays.items())
-        fresh = {label: torch.from_numpy(array) for label, array in arrays.items()}
+        on_host = {label: torch.from_numpy(array) for label, array in arrays.items()}
         if key not in self._kept:
-            on_device = {label: tensor.to(self._device, copy=True) for label, tensor in fresh.items()}
+            on_device = {label: tensor.to(self._device, copy=True) for label, tensor in on_host.items()}
             self._kept[key] = on_device, self._capture(partial(function, on_device))
             self.captures += 1
             if len(self._kept) > _MOST_GRAPHS:
                 self._kept.popitem(last=False)
         self._kept.move_to_end(key)
         inputs, replay = self._kept[key]
-        for label, tensor in fresh.items():
+        for label, tensor in on_host.items():
             inputs[label].copy_(tensor, non_blocking=True)
         return replay()
 
@@ -54,7 +54,7 @@ class Graphs:
             return function
         with torch.cuda.device(self._device):
             function()  # makes the store and the libraries' workspaces
-            usual = torch.cuda.get_sync_debug_mode()
+            usual_mode = torch.cuda.get_sync_debug_mode()
             try:
                 # A failed capture can spoil the stream, so whatever would make it fail is looked for first.
                 torch.cuda.set_sync_debug_mode("error")
@@ -65,8 +65,9 @@ class Graphs:
                 self._note_failure(error)
                 return function
             finally:
-                torch.cuda.set_sync_debug_mode(usual)
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+                torch.cuda.set_sync_debug_mode(usual_mode)
+            graph = torch.cuda.CUDAGraph()
+            stream = torch.cuda.current_stream()
             try:
                 with _no_collection(), torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                     results = function()
@@ -107,6 +108,7 @@ def bucket(size: int, least: int = 1) -> int:
 
 
 def padded(rows: Sequence[Any], kind: Any, filler: int = 0, least: int = 1) -> NDArray[Any]:
+    """The rows as one array, with both dimensions padded to a bucket, and at least `least` columns."""
     array = np.full((bucket(len(rows)), bucket(max(1, *map(len, rows)), least)), filler, kind)
     for row, values in zip(array, rows, strict=False):
         row[: len(values)] = values

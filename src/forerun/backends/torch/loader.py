@@ -1,6 +1,7 @@
 """Loads a model with transformers, and finds out by trial how much of a tree it can take."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -33,9 +34,15 @@ FIXED_SHAPE_DEVICES = {"cuda"}
 _SPARE_SHARE = 0.8  # on CUDA the pages are taken at once, and passes and graphs need the rest
 _TRIAL_PASS = 5  # tokens in each of the trial's two passes, which must fit in one page with the wrong guesses
 # The error that the trial allows, as a share of the logits' spread. SmolLM2-135M's rounding in bf16 gives about 0.04.
-_TOLERANCE_F32, _TOLERANCE_16_BITS = 5e-3, 0.15
+_TOLERANCE_F32 = 5e-3
+_TOLERANCE_16_BITS = 0.15
 _DRAFTER_OPERATIONS = 40  # about how many modules a trained drafter's step calls
 _WRONG_GUESSES = 20  # enough to show a model that goes by the order of the rows, not by their positions
+_WRONG_TOKEN = 7
+# For first guesses at costs, which timings then replace: bytes a second, and multiply-adds a second.
+_CPU_RATES = (15e9, 50e9)
+_GPU_RATES = (500e9, 20e12)
+_OPERATION_SECONDS = 1e-5  # for each module that is called
 
 log = logging.getLogger("forerun")
 
@@ -48,7 +55,8 @@ class TorchLoader:
             raise ForerunError(f"weights {weights} need the native back end: choose from auto, {', '.join(_TYPES)}")
         if not (model.repository or model.live):
             raise ForerunError("a GGUF file runs on the native back end only: leave backend and device out")
-        self._model, self._weights = model, weights
+        self._model = model
+        self._weights = weights
         self._device = model.live.network.device if model.live else _find_device(device)
         self._trial_fault = ""
         self._is_fixed = self._device.type in FIXED_SHAPE_DEVICES
@@ -65,10 +73,9 @@ class TorchLoader:
         if self._paged_bytes:
             return self._paged_bytes
         text = self._network.config.get_text_config(decoder=True)  # as if every layer kept whole keys and values
-        slot = (
-            2 * getattr(text, "num_hidden_layers", 1) * getattr(text, "hidden_size", 1) * self._network.dtype.itemsize
-        )
-        return int(slot * _core.PAGE_SLOTS)
+        layers = getattr(text, "num_hidden_layers", 1)
+        slot_bytes = 2 * layers * getattr(text, "hidden_size", 1) * self._network.dtype.itemsize
+        return int(slot_bytes * _core.PAGE_SLOTS)
 
     @cached_property
     def fixed_pages(self) -> int:
@@ -76,7 +83,7 @@ class TorchLoader:
         if self._paged_bytes:
             return 0
         if self._model.traits.has_encoder:
-            return -(-self._model.traits.encoder_rows // _core.PAGE_SLOTS)
+            return math.ceil(self._model.traits.encoder_rows / _core.PAGE_SLOTS)
         token = torch.tensor([[0]], device=self._device)
         try:
             with torch.inference_mode():
@@ -85,11 +92,13 @@ class TorchLoader:
             return 0
         tensors = _tensors_in([result.get(name) for name in CACHE_NAMES])
         after_one_token = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
-        return max(0, -(-(after_one_token - self.page_bytes // _core.PAGE_SLOTS) // self.page_bytes))
+        fixed_bytes = after_one_token - self.page_bytes // _core.PAGE_SLOTS
+        return max(0, math.ceil(fixed_bytes / self.page_bytes))
 
     @cached_property
     def cost_hint(self) -> CostHint:
-        network, slot_bytes = self._network, self.page_bytes / _core.PAGE_SLOTS
+        network = self._network
+        slot_bytes = self.page_bytes / _core.PAGE_SLOTS
         decoder = network.get_decoder() if self._model.traits.has_encoder else network
         count = sum(weights.numel() for weights in decoder.parameters())
         return self._cost_of(count, sum(1 for _ in decoder.modules()), slot_bytes)
@@ -99,14 +108,14 @@ class TorchLoader:
         return int(_SPARE_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else free_memory()
 
     def start(self, pages: int, idle_pages: int) -> Backend:
+        """The back end for the widest drafts with which the model passes its trial. Raises ForerunError if none."""
         if self._paged_bytes:
-            return (FixedBackend if self._is_fixed else PagedBackend)(
-                self._network, self._model, self.cost_hint, pages, idle_pages
-            )
+            backend_class = FixedBackend if self._is_fixed else PagedBackend
+            return backend_class(self._network, self._model, self.cost_hint, pages, idle_pages)
         backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, self.fixed_pages, "chains")
-        if self._is_recurrent or not self._agrees(backend):
+        if self._is_recurrent or not self._passes_trial(backend):
             backend = OwnCacheBackend(self._network, self._model, self.cost_hint, pages, self.fixed_pages, "roots")
-            if not self._agrees(backend):
+            if not self._passes_trial(backend):
                 cause = self._trial_fault or "does not read from left to right: choose a causal model"
                 raise ForerunError(f"{self._model.name} {cause}")
         else:
@@ -137,8 +146,8 @@ class TorchLoader:
         return (self._network.get_output_embeddings() if is_head else self._network.get_input_embeddings()).weight
 
     def _cost_of(self, weights: int, operations: int, slot_bytes: float) -> CostHint:
-        bandwidth, arithmetic = (15e9, 50e9) if self._device.type == "cpu" else (500e9, 20e12)
-        reading = weights * self._network.dtype.itemsize / bandwidth + 1e-5 * operations
+        bandwidth, arithmetic = _CPU_RATES if self._device.type == "cpu" else _GPU_RATES
+        reading = weights * self._network.dtype.itemsize / bandwidth + _OPERATION_SECONDS * operations
         return CostHint(reading, weights / arithmetic, slot_bytes / bandwidth, slot_bytes / arithmetic)
 
     @property
@@ -166,20 +175,22 @@ class TorchLoader:
 
     @cached_property
     def _network(self) -> Any:
-        if live := self._model.live:
-            return live.network
+        if self._model.live:
+            return self._model.live.network
         return self._load(_TYPES.get(self._weights, "auto")).eval().requires_grad_(False)
 
     def _load(self, dtype: torch.dtype | str) -> Any:
         return load_network(self._model, dtype, self._device)
 
     @cached_property
-    def _expected(self) -> Any:
-        network, tokens = self._network, torch.tensor([self._trial_text], device=self._device)
+    def _trial_logits(self) -> Any:
+        network = self._network
+        tokens = torch.tensor([self._trial_text], device=self._device)
         try:
             with torch.inference_mode():
                 inputs = {"input_ids": tokens}
-                if attachment := self._trial_attachment:
+                attachment = self._trial_attachment
+                if attachment:
                     inputs = {"decoder_input_ids": tokens, "encoder_outputs": attachment.encoded[self._model]}
                 logits = network(**inputs, return_dict=True).logits[0].float().cpu().numpy()
         except Exception as error:
@@ -191,30 +202,38 @@ class TorchLoader:
     @cached_property
     def _paged_bytes(self) -> int:
         """Of a page, or 0 if the model cannot take a tree through the attention interface."""
-        network, usual = self._network, self._network.config.get_text_config()._attn_implementation
-        traits, live = self._model.traits, self._model.live
+        network = self._network
+        usual_attention = network.config.get_text_config()._attn_implementation
+        traits = self._model.traits
+        live = self._model.live
         if traits.has_encoder or traits.placeholders or (live and live.borrowed):
             return 0
         if self._is_recurrent or not PagedBackend.may_suit(network):
             return 0
-        assert self._expected is not None  # computed while the model still has its own attention
+        assert self._trial_logits is not None  # computed while the model still has its own attention
         trial = PagedBackend(network, self._model, CostHint(1, 1, 1, 1), 1, 0)
-        if self._agrees(trial):
+        if self._passes_trial(trial):
             return trial.page_bytes
-        network.set_attn_implementation(usual)
+        network.set_attn_implementation(usual_attention)
         return 0
 
-    def _agrees(self, backend: Backend) -> bool:
-        """Whether the trial text, in two passes and past wrong guesses, gets the logits that it gets when whole."""
-        expected, self._trial_fault = self._expected[:, : backend.vocab_size], ""
-        start, rest = self._trial_text[:_TRIAL_PASS], self._trial_text[_TRIAL_PASS:]
+    def _passes_trial(self, backend: Backend) -> bool:
+        """Whether the trial text, in two passes and past wrong guesses, gets the logits that it gets when whole.
+
+        Sets `_trial_fault` to what a pass raised, if anything.
+        """
+        expected = self._trial_logits[:, : backend.vocab_size]
+        self._trial_fault = ""
+        start = self._trial_text[:_TRIAL_PASS]
+        rest = self._trial_text[_TRIAL_PASS:]
         cache = backend.open((), "", self._trial_attachment)
         try:
             (first,) = backend.forward([chain_rows(cache, start, len(start))])
             backend.commit(cache, start)
             wrong = 0 if backend.shapes == "roots" else _WRONG_GUESSES
+            # Two chains hang from the committed text: the wrong guesses, and then the rest of the trial text.
             parents = [*range(-1, wrong - 1), -1, *range(wrong, wrong + len(rest) - 1)]
-            (second,) = backend.forward([Rows(cache, [7] * wrong + rest, parents, len(rest))])
+            (second,) = backend.forward([Rows(cache, [_WRONG_TOKEN] * wrong + rest, parents, len(rest))])
         except Exception as fault:
             log.debug("The trial pass failed", exc_info=True)
             self._trial_fault = f"fails in a trial pass: {first_line(fault)}"
@@ -239,11 +258,15 @@ def load_network(model: Model, dtype: torch.dtype | str, device: torch.device | 
         checkpoint = model.checkpoint  # downloads the weights, and refuses pickled ones
         with quietly(), without_adapter(checkpoint.paths[0].parent) as folder:
             network, report = _auto_class(model).from_pretrained(folder, output_loading_info=True, **options)
-            if missing := sorted(report["missing_keys"]):
+            missing = sorted(report["missing_keys"])
+            if missing:
                 raise checkpoint.mismatch(f"{missing[0]} is missing")
-            if unused := sorted(name for name in report["unexpected_keys"] if not is_harmless(name)):
+            unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))
+            if unused:
                 raise checkpoint.mismatch(f"{unused[0]!r:.100} has no place in the model")
-            return (merge_adapter(network, model) if model.adapter else network).to(device)
+            if model.adapter:
+                network = merge_adapter(network, model)
+            return network.to(device)
     except ForerunError:
         raise
     except Exception as error:  # each architecture raises its own
@@ -256,7 +279,8 @@ def _check_quantisation(model: Model) -> None:
         settings = getattr(config, "quantization_config", None)
         if not settings or settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # those name no method
             continue
-        if (method := settings.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        method = settings.get("quant_method")
+        if method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
             raise ForerunError(
                 f"{model.name} has the quant_method {method!r:.40}, which transformers cannot load: "
                 "choose the model's unquantised weights, or a GGUF file"
@@ -265,8 +289,8 @@ def _check_quantisation(model: Model) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """disable_progress_bar would also hide the hub's downloads, for good."""
-    usual = transformers.logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | {"disable": True}))
+    """Hides transformers' progress bars. disable_progress_bar would also hide the hub's downloads, for good."""
+    usual = transformers.logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:

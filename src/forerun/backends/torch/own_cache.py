@@ -1,4 +1,4 @@
-"""Runs a model on its own kind of cache, one chain of tokens at a time."""
+"""Runs a model on transformers' KV cache or recurrent state, one chain of tokens at a time."""
 
 import inspect
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 @dataclass
 class _Sequence:
     attachment: Attachment | None
-    tokens: list[int] = field(default_factory=list)  # that the state has read
+    tokens: list[int] = field(default_factory=list)  # that the state holds
     state: Any = None
     encoded: Any = None
     rope_deltas: Any = None  # Qwen's vision models keep this on the module, where another request would change it
@@ -92,28 +92,37 @@ class OwnCacheBackend(PagedCaches):
             path = [leaf]
             while parents[path[-1]] >= 0:
                 path.append(parents[path[-1]])
-            # Nothing is computed until logits are wanted, so that a prompt is read whole, with its images.
-            if wanted := [node - first for node in reversed(path) if node >= first]:
+            # Nothing is computed until logits are wanted, so that a prompt is prefilled whole, with its images.
+            wanted = [node - first for node in reversed(path) if node >= first]
+            if wanted:
                 text = [*item.cache.tokens, *(tokens[node] for node in reversed(path))]
                 logits[wanted] = self._run_text(self._sequences[item.cache], text, len(wanted))
         return logits
 
     @torch.inference_mode()
     def _run_text(self, sequence: _Sequence, text: list[int], outputs: int) -> Floats:
-        """The logits at the text's last tokens."""
-        read, sequence.tokens = sequence.tokens, []  # if this is interrupted, the state is not trusted
-        kept = min(common_prefix(read, text), len(text) - outputs)
+        """The logits at the text's last tokens. Cuts the sequence's state back to the text, and then extends it."""
+        cached = sequence.tokens
+        sequence.tokens = []  # if this is interrupted, the state is not trusted
+        done = min(common_prefix(cached, text), len(text) - outputs)
         span = sequence.attachment.span if sequence.attachment else 0
-        if kept < max(1, span) or (kept < len(read) and self.shapes == "roots"):
-            kept, sequence.state, sequence.rope_deltas = 0, self._empty_state(), None
-        elif kept < len(read):
-            sequence.state.crop(kept - len(read))
+        can_crop = self.shapes != "roots"
+        if done < max(1, span) or (done < len(cached) and not can_crop):
+            done = 0
+            sequence.state = self._empty_state()
+            sequence.rope_deltas = None
+        elif done < len(cached):
+            sequence.state.crop(done - len(cached))
         rows = []
-        while kept < len(text):
-            # Many recurrent layers go on from a state only one token at a time.
-            end = span if kept < span else kept + 1 if kept and self.shapes == "roots" else len(text)
-            rows.append(self._call(sequence, text[kept:end], outputs, with_images=kept < span))
-            kept = end
+        while done < len(text):
+            if done < span:
+                end = span
+            elif done > 0 and not can_crop:  # many recurrent layers go on from a state only one token at a time
+                end = done + 1
+            else:
+                end = len(text)
+            rows.append(self._call(sequence, text[done:end], outputs, with_images=done < span))
+            done = end
         sequence.tokens = text if sequence.state is not None else []
         return np.asarray(torch.cat(rows)[-outputs:].float().cpu().numpy())
 
@@ -128,7 +137,9 @@ class OwnCacheBackend(PagedCaches):
     def _call(self, sequence: _Sequence, tokens: list[int], outputs: int, with_images: bool) -> Any:
         network = self.network
         ids = torch.tensor([tokens], device=self.network.device)
-        arguments = {self._cache_name: sequence.state, **({"logits_to_keep": outputs} if self._trims_logits else {})}
+        arguments = {self._cache_name: sequence.state}
+        if self._trims_logits:
+            arguments["logits_to_keep"] = outputs
         if self._model.traits.has_encoder:
             assert sequence.attachment
             if sequence.encoded is None:
@@ -136,22 +147,24 @@ class OwnCacheBackend(PagedCaches):
                 sequence.encoded = known or network.get_encoder()(**self._tensors(sequence.attachment))
             arguments |= {"decoder_input_ids": ids, "encoder_outputs": sequence.encoded}
         else:
-            arguments |= {
-                "input_ids": ids,
-                **(self._tensors(sequence.attachment) if with_images and sequence.attachment else {}),
-            }
-        if shifts := hasattr(base := network.base_model, "rope_deltas"):
+            arguments["input_ids"] = ids
+            if with_images and sequence.attachment:
+                arguments |= self._tensors(sequence.attachment)
+        base = network.base_model
+        has_rope_deltas = hasattr(base, "rope_deltas")
+        if has_rope_deltas:
             base.rope_deltas = sequence.rope_deltas
         result = network(**arguments, use_cache=True, return_dict=True)
-        sequence.rope_deltas = base.rope_deltas if shifts else None
-        sequence.state = next(filter(lambda found: found is not None, map(result.get, CACHE_NAMES)), None)
+        sequence.rope_deltas = base.rope_deltas if has_rope_deltas else None
+        states = (result.get(name) for name in CACHE_NAMES)
+        sequence.state = next((state for state in states if state is not None), None)
         return result.logits[0, :, : self.vocab_size]
 
     def _tensors(self, attachment: Attachment) -> dict[str, Any]:
-        def placed(value: Any) -> Any:
+        def on_device(value: Any) -> Any:
             if not isinstance(value, list | np.ndarray | torch.Tensor):
                 return value
             tensor = torch.as_tensor(value, device=self.network.device)
             return tensor.to(self.network.dtype) if tensor.is_floating_point() else tensor
 
-        return {name: placed(value) for name, value in attachment.inputs.items()}
+        return {name: on_device(value) for name, value in attachment.inputs.items()}

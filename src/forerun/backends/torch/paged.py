@@ -1,4 +1,4 @@
-"""Ragged batches of trees in one pass of a transformers model, over the paged cache."""
+"""Ragged batches of trees in one pass of a transformers model, over the paged KV cache."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -23,21 +23,27 @@ class Segment:
     """One sequence's rows of a pass, and the slots that each may see."""
 
     def __init__(self, item: Rows, first_row: int, device: torch.device) -> None:
-        cache, count, committed = item.cache, len(item.tokens), len(item.cache.tokens)
+        cache = item.cache
+        count = len(item.tokens)
+        committed = len(item.cache.tokens)
         ancestors = ancestry([*cache.pending_parents, *item.parents])
-        self._places = np.concatenate([np.arange(committed), committed + ancestors.sum(axis=1) - 1])
-        self._sees = np.concatenate([np.ones((count, committed), bool), ancestors[-count:]], axis=1)
-        self._device, self._masks = device, dict[int, torch.Tensor | None]()
-        slots = _slots_of(cache.pages)[: len(self._places)]
+        self._key_positions = np.concatenate([np.arange(committed), committed + ancestors.sum(axis=1) - 1])
+        self._visible = np.concatenate([np.ones((count, committed), bool), ancestors[-count:]], axis=1)
+        self._device = device
+        self._masks: dict[int, torch.Tensor | None] = {}  # by sliding window
+        slots = _slots_of(cache.pages)[: len(self._key_positions)]
         self.rows = slice(first_row, first_row + count)
-        self.positions, self.new_slots = self._places[-count:], slots[-count:]
-        in_a_run = bool((np.diff(cache.pages) == 1).all())  # then reading them needs no copy
-        self.slots = slice(slots[0], slots[-1] + 1) if in_a_run else torch.from_numpy(slots).to(device)
+        self.positions = self._key_positions[-count:]
+        self.new_slots = slots[-count:]
+        is_contiguous = bool((np.diff(cache.pages) == 1).all())  # then reading them needs no copy
+        self.slots = slice(slots[0], slots[-1] + 1) if is_contiguous else torch.from_numpy(slots).to(device)
 
     def mask(self, window: int) -> torch.Tensor | None:
         if window not in self._masks:
-            sees = self._sees & (self.positions[:, None] - self._places < window) if window else self._sees
-            self._masks[window] = None if sees.all() else torch.from_numpy(sees[None]).to(self._device)
+            visible = self._visible
+            if window:
+                visible = visible & (self.positions[:, None] - self._key_positions < window)
+            self._masks[window] = None if visible.all() else torch.from_numpy(visible[None]).to(self._device)
         return self._masks[window]
 
 
@@ -48,7 +54,9 @@ def segments_of(work: Sequence[Rows], device: torch.device) -> list[Segment]:
 
 class _RaggedLayout:
     def __init__(self, store: attention.KvStore, segments: Sequence[Segment], new_slots: torch.Tensor) -> None:
-        self.store, self.new_slots, self._segments = store, new_slots, segments
+        self.store = store
+        self.new_slots = new_slots
+        self._segments = segments
 
     def attended_kv(self, keys: torch.Tensor, values: torch.Tensor, window: int) -> Iterator[attention.AttendedKv]:
         for segment in self._segments:
@@ -87,7 +95,8 @@ class PagedBackend(PagedCaches):
 
     @torch.inference_mode()
     def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
-        if spec.inputs is not None or (spec.view and not (spec.view.is_early_exit and spec.taps == [spec.view.exit])):
+        is_to_an_exit = spec.view and spec.view.is_early_exit and spec.taps == [spec.view.exit]
+        if spec.inputs is not None or (spec.view and not is_to_an_exit):
             raise EngineError("PyTorch runs the whole model, or up to an early exit for the states there")
         if not work:
             return []
@@ -101,9 +110,8 @@ class PagedBackend(PagedCaches):
     def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
         result = self._ragged_pass(work, bool(taps))
         output_ends = list(accumulate(item.outputs for item in work))
-        logits = np.split(
-            result.logits[0, : output_ends[-1], : self.vocab_size].float().cpu().numpy(), output_ends[:-1]
-        )
+        all_logits = result.logits[0, : output_ends[-1], : self.vocab_size].float().cpu().numpy()
+        logits = np.split(all_logits, output_ends[:-1])
         if not taps:
             return list(map(PassResult, logits))
         return list(map(PassResult, logits, _split_states(chosen_states(result, taps, self._depth)[:, 0], work)))

@@ -36,7 +36,7 @@ def lead_or_follow(model: Model, weights: str, device: str, threads: int) -> "Pa
     if model.adapter:
         raise ForerunError(f"{model.name} is an adapter, which cannot be merged into a split model: merge it first")
     loader = ParallelLoader(model, weights, f"cuda:{local_rank}" if torch.cuda.is_available() else "cpu", threads)
-    if not loader.ranks.leads:
+    if not loader.ranks.is_leader:
         loader.follow()
         raise SystemExit
     return loader
@@ -50,6 +50,7 @@ class ParallelLoader(TorchLoader):
         self.ranks = Ranks(self._device)
 
     def follow(self) -> None:
+        """Does what rank 0 orders, until it ends. The cached properties load the model and run its trial."""
         for number in (signal.SIGINT, signal.SIGTERM):  # the leader may have requests to finish
             signal.signal(number, signal.SIG_IGN)
         for name, *arguments in self.ranks.orders():
@@ -105,11 +106,11 @@ class _Mirrored(PagedBackend):
         self.kv.memory = _MirroredPages(self.kv.memory, ranks)
 
     def _run_to_layer(self, work: Sequence[Rows], layer: int) -> list[PassResult]:
-        with self._ranks.together("_run_to_layer", _light(work), layer):
+        with self._ranks.together("_run_to_layer", _for_broadcast(work), layer):
             return super()._run_to_layer(work, layer)
 
     def _run(self, work: Sequence[Rows], taps: Sequence[int]) -> list[PassResult]:
-        with self._ranks.together("_ragged_pass", _light(work), False):
+        with self._ranks.together("_ragged_pass", _for_broadcast(work), False):
             return super()._run(work, taps)
 
 
@@ -127,11 +128,11 @@ class _MirroredPages:
             self._memory.copy_page(source, destination)
 
 
-def _light(work: Sequence[Rows]) -> list[Rows]:
-    return [item._replace(cache=_outline(item.cache)) for item in work]
+def _for_broadcast(work: Sequence[Rows]) -> list[Rows]:
+    return [item._replace(cache=_without_tokens(item.cache)) for item in work]
 
 
-def _outline(cache: Cache) -> Cache:
+def _without_tokens(cache: Cache) -> Cache:
     """Of the committed tokens, a pass needs only their number."""
     committed: Any = range(len(cache.tokens))
     return Cache(committed, cache.pending_tokens, cache.pending_parents, cache.pages)

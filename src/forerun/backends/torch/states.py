@@ -1,4 +1,4 @@
-"""A transformers model's hidden states, by the back ends' numbers."""
+"""A transformers model's hidden states, numbered as `PassSpec.taps` numbers them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,10 +23,10 @@ def chosen_states(result: Any, layers: Sequence[int], depth: int) -> Tensor:
 
 
 def state_entering(network: Any, layer: int, depth: int, run: Callable[[], object]) -> Tensor:
-    """Stops the pass there."""
+    """The hidden state that enters this layer when `run` makes a pass. The pass stops there."""
 
-    def stop(_: object, given: tuple[Tensor, ...], named: dict[str, Any]) -> None:
-        raise _Reached(given[0] if given else named["hidden_states"])
+    def stop(_: object, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        raise _Reached(args[0] if args else kwargs["hidden_states"])
 
     with layers_of(network, depth)[layer].register_forward_pre_hook(stop, with_kwargs=True):
         try:

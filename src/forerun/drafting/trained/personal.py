@@ -22,33 +22,33 @@ class Personal(Wrapper):
         self.common.start()
 
     def observe_states(self, request: DraftRequest, position: int, states: Mapping[int, Floats]) -> None:
-        self._of(request).observe_states(request, position, states)
+        self._source_of(request).observe_states(request, position, states)
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
-        answers = {source: iter(source.guess(group, count)) for source, group in self._divided(queries).items()}
-        return [next(answers[self._of(query.request)]) for query in queries]
+        answers = {source: iter(source.guess(group, count)) for source, group in self._by_source(queries).items()}
+        return [next(answers[self._source_of(query.request)]) for query in queries]
 
     def confidence(self, query: DraftQuery, guesses: Guesses) -> Confidence:
-        return self._of(query.request).confidence(query, guesses)
+        return self._source_of(query.request).confidence(query, guesses)
 
     def prepare(self, queries: Sequence[DraftQuery]) -> None:
-        for source, group in self._divided(queries).items():
+        for source, group in self._by_source(queries).items():
             source.prepare(group)
 
     def is_prepared(self, query: DraftQuery) -> bool:
-        return self._of(query.request).is_prepared(query)
+        return self._source_of(query.request).is_prepared(query)
 
     def backlog(self, request: DraftRequest) -> int | None:
-        return self._of(request).backlog(request)
+        return self._source_of(request).backlog(request)
 
     def finish(self, request: DraftRequest) -> None:
-        self._of(request).finish(request)
+        self._source_of(request).finish(request)
 
-    def _of(self, request: DraftRequest) -> Source:
+    def _source_of(self, request: DraftRequest) -> Source:
         return self.by_owner.get(request.owner, self.common)
 
-    def _divided(self, queries: Sequence[DraftQuery]) -> dict[Source, list[DraftQuery]]:
-        divided: dict[Source, list[DraftQuery]] = {}
+    def _by_source(self, queries: Sequence[DraftQuery]) -> dict[Source, list[DraftQuery]]:
+        groups: dict[Source, list[DraftQuery]] = {}
         for query in queries:
-            divided.setdefault(self._of(query.request), []).append(query)
-        return divided
+            groups.setdefault(self._source_of(query.request), []).append(query)
+        return groups

@@ -1,7 +1,8 @@
-"""CLaSp (Chen et al., 2025): a dynamic programme chooses the layers to skip, from the last token's hidden states."""
+"""CLaSp (Chen et al., 2025): dynamic programming chooses the layers to skip, from the last token's hidden states."""
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from forerun.tree import Floats
 
 
 class ClaspSkips(ViewSource):
-    """The programme costs about one pass of the target, and runs every `interval` steps."""
+    """Choosing the layers costs about one pass of the target, and runs every `interval` steps."""
 
     def __init__(
         self,
@@ -27,18 +28,20 @@ class ClaspSkips(ViewSource):
     ) -> None:
         super().__init__(resources, vocabulary, sample)
         self._first = View(evenly_skipped(self.views.layers, check_number("skip", skip, 0, 1)))
-        self._interval, self.cost_hint = check_integer("interval", interval, 1), self.views.cost_hint(self._first)
+        self._interval = check_integer("interval", interval, 1)
+        self.cost_hint = self.views.cost_hint(self._first)
         self.needs_states = range(self.views.layers + 1)
         self._steps = Counter[DraftRequest]()
         self._due: dict[DraftRequest, tuple[int, Floats]] = {}  # a token's position, and its states
         self._chosen: dict[DraftRequest, View] = {}
 
     def view_for(self, request: DraftRequest) -> View:
-        if due := self._due.pop(request, None):
-            count = len(self._first.skipped) // 2
-            with self.views.cache_of(request.tokens[: due[0]], count + 1, request.owner) as fork:
+        if request in self._due:
+            position, states = self._due.pop(request)
+            count = len(self._first.skipped) // 2  # a layer is two sublayers
+            with self.views.cache_of(request.tokens[:position], count + 1, request.owner) as fork:
                 if fork:
-                    layers = best_layers_to_skip(self.views, fork, due[1], count)
+                    layers = best_layers_to_skip(self.views, fork, states, count)
                     self._chosen[request] = View(frozenset(2 * layer + half for layer in layers for half in (0, 1)))
         return self._chosen.get(request, self._first)
 
@@ -56,15 +59,28 @@ class ClaspSkips(ViewSource):
             table.pop(request, None)
 
 
+class _Candidate(NamedTuple):
+    state: Floats  # the hidden state after the layers so far
+    skipped: tuple[int, ...]
+
+
 def best_layers_to_skip(views: Views, fork: Cache, true_states: Floats, count: int) -> tuple[int, ...]:
-    """For each number of layers skipped so far, keeps the state that points most nearly as the true one does."""
-    best: list[tuple[Floats, tuple[int, ...]]] = [(true_states[0], ())]
-    for layer, truth in enumerate(true_states[1:]):
-        ran: Iterable[Floats] = (
-            views.through_layer(fork, layer, np.array([state for state, _ in best[1:]])) if best[1:] else []
-        )
-        running = [(state, skipped) for state, (_, skipped) in zip(ran, best[1:], strict=True)]
-        skipping = [(state, (*skipped, layer)) for state, skipped in best[:count]]
-        offers = [[skip, *running[place : place + 1]] for place, skip in enumerate(skipping)]
-        best = [(truth, ()), *(max(own, key=lambda x: float(x[0] @ truth / np.linalg.norm(x[0]))) for own in offers)]
-    return best[-1][1]
+    """Goes through the layers. `best[n]` is the way to skip n of them whose state is nearest to the true one."""
+    best = [_Candidate(true_states[0], ())]
+    for layer, true_state in enumerate(true_states[1:]):
+        with_skips = best[1:]
+        outputs: Iterable[Floats] = []
+        if with_skips:
+            outputs = views.through_layer(fork, layer, np.array([candidate.state for candidate in with_skips]))
+        # Entry n of either list has skipped n + 1 layers.
+        running = [_Candidate(state, before.skipped) for state, before in zip(outputs, with_skips, strict=True)]
+        skipping = [_Candidate(before.state, (*before.skipped, layer)) for before in best[:count]]
+        best = [_Candidate(true_state, ())]
+        for index, candidate in enumerate(skipping):
+            best.append(_nearest([candidate, *running[index : index + 1]], true_state))
+    return best[-1].skipped
+
+
+def _nearest(candidates: Iterable[_Candidate], true_state: Floats) -> _Candidate:
+    """By cosine similarity."""
+    return max(candidates, key=lambda each: float(each.state @ true_state / np.linalg.norm(each.state)))

@@ -11,7 +11,8 @@ from forerun.drafting.resources import Resources
 from forerun.drafting.views.base import VOCABULARY, ViewSource
 from forerun.errors import UnavailableError, check_number
 
-_LENGTHS = np.arange(18)
+_LENGTHS = np.arange(18)  # the draft lengths that are compared
+_WRONG, _RIGHT = 0, 1
 
 
 class DynamicExit(ViewSource):
@@ -26,18 +27,19 @@ class DynamicExit(ViewSource):
         self, resources: Resources, fading: float = 0.95, vocabulary: int = VOCABULARY, sample: bool = False
     ) -> None:
         super().__init__(resources, vocabulary, sample)
-        self._fading, self.needs_states = check_number("fading", fading, 0, 1), range(1, self.views.layers)
+        self._fading = check_number("fading", fading, 0, 1)
+        self.needs_states = range(1, self.views.layers)
         if not self.needs_states:
             raise UnavailableError("a model of one layer has no early exit: choose another recipe")
-        self._records: dict[DraftRequest, _Record] = {}
+        self._stats: dict[DraftRequest, _ExitStats] = {}
 
     def view_for(self, request: DraftRequest) -> View:
-        return View(exit=self._record(request).exit)
+        return View(exit=self._stats_of(request).exit)
 
     def guess(self, queries: Sequence[DraftQuery], count: int) -> list[Guesses]:
-        wanted = list(map(self._goes_on, queries))
-        answers = iter(super().guess([query for query, goes_on in zip(queries, wanted, strict=True) if goes_on], count))
-        return [next(answers) if goes_on else Guesses() for goes_on in wanted]
+        wanted = list(map(self._should_extend, queries))
+        answers = iter(super().guess([query for query, extends in zip(queries, wanted, strict=True) if extends], count))
+        return [next(answers) if extends else Guesses() for extends in wanted]
 
     def observe(self, step: Step) -> None:
         for outcome in step.outcomes:
@@ -45,36 +47,54 @@ class DynamicExit(ViewSource):
 
     def finish(self, request: DraftRequest) -> None:
         super().finish(request)
-        self._records.pop(request, None)
+        self._stats.pop(request, None)
 
-    def _record(self, request: DraftRequest) -> "_Record":
-        return self._records.get(request) or self._records.setdefault(request, _Record(self.views.layers))
+    def _stats_of(self, request: DraftRequest) -> "_ExitStats":
+        if request not in self._stats:
+            self._stats[request] = _ExitStats(self.views.layers)
+        return self._stats[request]
 
-    def _goes_on(self, query: DraftQuery) -> bool:
-        record = self._record(query.request)
-        before = self.logits_at(DraftQuery(query.request, query.branch[:-1])) if query.branch else None
-        return record.pays and (before is None or max(_core.likeliest(before, 1)[1], default=0) >= record.threshold)
+    def _should_extend(self, query: DraftQuery) -> bool:
+        stats = self._stats_of(query.request)
+        parent_logits = self.logits_at(DraftQuery(query.request, query.branch[:-1])) if query.branch else None
+        if not stats.pays or parent_logits is None:
+            return stats.pays
+        _, top_probs = _core.likeliest(parent_logits, 1)
+        return max(top_probs, default=0) >= stats.threshold
 
     def _learn(self, outcome: Outcome) -> None:
-        record, nodes = self._record(outcome.subject), outcome.visited
+        """Scores what each exit would have guessed along the accepted path."""
+        stats = self._stats_of(outcome.subject)
+        nodes = outcome.visited
         states = np.concatenate([outcome.tree.states[layer][nodes] for layer in self.needs_states])
-        record.sums *= self._fading
-        truths = outcome.logits[nodes].argmax(axis=1)
+        stats.sums *= self._fading
+        target_tokens = outcome.logits[nodes].argmax(axis=1)
         for row, logits in enumerate(self.views.read_out(states, self.shortlists.of(outcome.subject))):
+            exit_index, position = divmod(row, len(nodes))
             for token, confidence in zip(*_core.likeliest(logits, 1), strict=True):
-                record.sums[row // len(nodes), int(token == truths[row % len(nodes)])] += 1, confidence
-        record.choose()
+                verdict = _RIGHT if token == target_tokens[position] else _WRONG
+                stats.sums[exit_index, verdict] += 1, confidence
+        stats.choose()
 
 
-class _Record:
+class _ExitStats:
     def __init__(self, layers: int) -> None:
         self.sums = np.zeros((layers - 1, 2, 2))  # [exit, wrong or right, count or confidence]
-        self.exit, self.threshold, self.pays = 1, 0.0, False
+        self.exit = 1
+        self.threshold = 0.0
+        self.pays = False
 
     def choose(self) -> None:
-        counts, exits = self.sums[:, :, 0], np.arange(1, len(self.sums) + 1)
-        rates = counts[:, 1] / np.maximum(counts.sum(axis=1), 1e-9)
-        tokens_per_layer = np.cumsum(rates[:, None] ** _LENGTHS, axis=1) / (exits[:, None] * _LENGTHS + len(exits) + 1)
+        """Sets `exit`, `pays` and `threshold` from the sums."""
+        counts = self.sums[:, :, 0]
+        confidences = self.sums[:, :, 1]
+        exits = np.arange(1, len(self.sums) + 1)
+        acceptance = counts[:, _RIGHT] / np.maximum(counts.sum(axis=1), 1e-9)
+        expected_tokens = np.cumsum(acceptance[:, None] ** _LENGTHS, axis=1)  # [exit, length]
+        layers_run = exits[:, None] * _LENGTHS + len(exits) + 1  # for the draft, and then for the target's pass
+        tokens_per_layer = expected_tokens / layers_run
         best, length = np.unravel_index(tokens_per_layer.argmax(), tokens_per_layer.shape)
-        self.exit, self.pays = int(exits[best]), bool(length)
-        self.threshold = float((self.sums[best, :, 1] / counts[best]).mean()) if counts[best].all() else 0
+        self.exit = int(exits[best])
+        self.pays = bool(length > 0)
+        # Midway between the mean confidence of the wrong guesses and that of the right ones.
+        self.threshold = float((confidences[best] / counts[best]).mean()) if counts[best].all() else 0

@@ -10,9 +10,9 @@ from forerun.drafting.views.base import VOCABULARY, ViewSource, evenly_skipped
 from forerun.drafting.views.search import SkipSearch
 from forerun.errors import check_integer, check_number
 
-_WINDOW = 32
-_BAYESIAN_EVERY = 25
-_GOOD_ENOUGH = 0.95
+_WINDOW = 32  # the last tokens of an answer, on which a trial is scored
+_BAYESIAN_EVERY = 25  # trials; the others take a random set
+_GOOD_ENOUGH = 0.95  # a score that ends the search
 
 
 class OnlineSearch(ViewSource):
@@ -31,10 +31,11 @@ class OnlineSearch(ViewSource):
         sample: bool = False,
     ) -> None:
         super().__init__(resources, vocabulary, sample)
-        self._trials, self._patience = check_integer("trials", trials, 0, 2000), check_integer("patience", patience, 1)
+        self._trials = check_integer("trials", trials, 0, 2000)
+        self._patience = check_integer("patience", patience, 1)
         first = View(evenly_skipped(self.views.layers, check_number("skip", skip, 0, 1)))
         self.cost_hint = self.views.cost_hint(first)
-        self._searches = PerOwner(partial(_Progress, first, self.views.layers))
+        self._searches = PerOwner(partial(_SearchProgress, first, self.views.layers))
         self._chosen: dict[DraftRequest, View] = {}
 
     def view_for(self, request: DraftRequest) -> View:
@@ -42,14 +43,17 @@ class OnlineSearch(ViewSource):
 
     def observe(self, step: Step) -> None:
         self._chosen.clear()
-        requests = (
-            outcome.subject for outcome in step.outcomes if outcome.length - outcome.subject.prompt_length > _WINDOW
-        )
-        request = next(requests, None)
+        long_enough = (each for each in step.outcomes if each.length - each.subject.prompt_length > _WINDOW)
+        request = next((outcome.subject for outcome in long_enough), None)
         if request is None or request.cache is None:
             return
-        progress, text = self._searches[request.owner], request.tokens[: len(request.cache.tokens) + 1]
-        if progress.trials >= self._trials or progress.fruitless >= self._patience or progress.score > _GOOD_ENOUGH:
+        progress = self._searches[request.owner]
+        text = request.tokens[: len(request.cache.tokens) + 1]
+        if (
+            progress.trials >= self._trials
+            or progress.trials_without_gain >= self._patience
+            or progress.score > _GOOD_ENOUGH
+        ):
             return
         with self.views.cache_of(text[: -_WINDOW - 1], _WINDOW, request.owner) as fork:
             if fork:
@@ -62,18 +66,26 @@ class OnlineSearch(ViewSource):
         self._chosen.pop(request, None)
 
 
-class _Progress:
+class _SearchProgress:
     def __init__(self, view: View, layers: int) -> None:
-        self.view, self.score, self.trials, self.fruitless = view, -1.0, 0, 0
+        self.view = view
+        self.score = -1.0
+        self.trials = 0
+        self.trials_without_gain = 0
         self._search = SkipSearch(range(2, 2 * layers - 2), len(view.skipped))
 
     def next_trial(self) -> View:
         if not self.trials:
             return self.view
-        return View(self._search.at_random() if self.trials % _BAYESIAN_EVERY else self._search.most_promising())
+        if self.trials % _BAYESIAN_EVERY == 0:
+            return View(self._search.most_promising())
+        return View(self._search.at_random())
 
     def record(self, view: View, score: float) -> None:
         self._search.scores[view.skipped] = score
-        self.trials, self.fruitless = self.trials + 1, self.fruitless + 1
+        self.trials += 1
+        self.trials_without_gain += 1
         if score > self.score:
-            self.view, self.score, self.fruitless = view, score, 0
+            self.view = view
+            self.score = score
+            self.trials_without_gain = 0

@@ -8,15 +8,18 @@ import numpy as np
 Skips = frozenset[int]
 
 _NOISE = 0.05  # of a score, as a share of the scores' variance
-_OPTIMISM = 2.5  # standard deviations
+_OPTIMISM = 2.5  # standard deviations above the mean, in the upper confidence bound
 _CANDIDATES = 256
+_RANDOM_EVERY = 4  # candidates; the others are neighbours of the best set
 
 
 class SkipSearch:
     """Keeps to sets of `count` sublayers, or if that is None, of any size."""
 
     def __init__(self, skippable: Sequence[int], count: int | None) -> None:
-        self._skippable, self._count, self._random = list(skippable), count, random.Random(0)
+        self._skippable = list(skippable)
+        self._count = count
+        self._rng = random.Random(0)
         self.scores: dict[Skips, float] = {}
 
     @property
@@ -24,33 +27,41 @@ class SkipSearch:
         return max(self.scores, key=self.scores.__getitem__)
 
     def at_random(self) -> Skips:
-        count = self._random.randint(0, len(self._skippable) // 2) if self._count is None else self._count
-        return frozenset(self._random.sample(self._skippable, count))
+        count = self._rng.randint(0, len(self._skippable) // 2) if self._count is None else self._count
+        return frozenset(self._rng.sample(self._skippable, count))
 
     def most_promising(self) -> Skips:
         """By the upper confidence bound of a Gaussian process, among random sets and neighbours of the best."""
         best = self.best
-        offered = (self._near(best) if place % 4 else self.at_random() for place in range(_CANDIDATES))
-        if not (candidates := [skips for skips in offered if skips not in self.scores]):
+        offered = (self._near(best) if index % _RANDOM_EVERY else self.at_random() for index in range(_CANDIDATES))
+        candidates = [skips for skips in offered if skips not in self.scores]
+        if not candidates:
             return best
-        tried, scores = self._signs(list(self.scores)), np.array(list(self.scores.values()))
+        tried = self._signs(list(self.scores))
+        scores = np.array(list(self.scores.values()))
         size = len(self._skippable)
-        among, between = (np.exp((signs @ tried.T - size) / size) for signs in (tried, self._signs(candidates)))
-        weights = np.linalg.solve(among + _NOISE * np.eye(len(tried)), between.T).T
-        doubt = np.sqrt(np.maximum(0, 1 - (weights * between).sum(axis=1)))
-        return candidates[int(np.argmax(weights @ (scores - scores.mean()) + _OPTIMISM * scores.std() * doubt))]
+        # The kernel falls exponentially with the number of sublayers in which two sets differ.
+        tried_kernel = np.exp((tried @ tried.T - size) / size)
+        cross_kernel = np.exp((self._signs(candidates) @ tried.T - size) / size)  # [candidates, tried]
+        weights = np.linalg.solve(tried_kernel + _NOISE * np.eye(len(tried)), cross_kernel.T).T
+        means = weights @ (scores - scores.mean())
+        deviations = np.sqrt(np.maximum(0, 1 - (weights * cross_kernel).sum(axis=1)))
+        return candidates[int(np.argmax(means + _OPTIMISM * scores.std() * deviations))]
 
     def _near(self, skips: Skips) -> Skips:
-        inside, outside = sorted(skips), [each for each in self._skippable if each not in skips]
-        swaps = self._random.randint(1, 2)
-        counts = [
-            self._random.randint(0, 2) if self._count is None else min(swaps, len(inside), len(outside))
-            for _ in range(2)
-        ]
-        dropped, added = (
-            self._random.sample(own, min(n, len(own))) for own, n in zip((inside, outside), counts, strict=True)
-        )
+        """Drops up to two sublayers from the set, and adds up to two."""
+        inside = sorted(skips)
+        outside = [sublayer for sublayer in self._skippable if sublayer not in skips]
+        swaps = self._rng.randint(1, 2)
+        if self._count is None:
+            drop_count = min(self._rng.randint(0, 2), len(inside))
+            add_count = min(self._rng.randint(0, 2), len(outside))
+        else:
+            drop_count = add_count = min(swaps, len(inside), len(outside))
+        dropped = self._rng.sample(inside, drop_count)
+        added = self._rng.sample(outside, add_count)
         return skips.difference(dropped).union(added)
 
     def _signs(self, sets: Sequence[Skips]) -> "np.ndarray[tuple[int, int], np.dtype[np.float64]]":
+        """[sets, sublayers]: 1 where a sublayer is skipped, and -1 where it runs."""
         return np.array([[1.0 if each in skips else -1.0 for each in self._skippable] for skips in sets])

@@ -25,8 +25,13 @@ from forerun.tree import Floats
 
 VERSION = 1
 _BUILT_IN = Path(__file__).with_name("examples.jsonl")
-_SCORED_TOKENS, _SCORED_EXAMPLES, _MOST_ANCHORS, _LONGEST = 24, 5, 32, 256
-_RANDOM_TRIALS = 8
+_SCORED_EXAMPLES = 5
+_SCORED_TOKENS = 24  # at the end of each example
+_LONGEST = 256  # tokens of an example that are kept, from its end
+_MOST_ANCHORS = 32  # examples in a category, and also categories
+_FIRST_SHARES = (0.25, 0.1)  # of the layers, evenly skipped in the first trials
+_RANDOM_TRIALS = 8  # before the Gaussian process chooses
+_LONGEST_DRAFT = 8
 
 log = logging.getLogger("forerun")
 
@@ -53,22 +58,24 @@ class Searched(ViewSource):
         super().__init__(resources, vocabulary, sample)
         if not isinstance(examples, str | Path):
             raise ForerunError(f"examples must be a path, not {examples!r:.60}")
-        self._model, self._trials = resources.model, check_integer("trials", trials, 1, 2000)
-        self._domains = _read_examples(Path(examples or _BUILT_IN), self._model)
+        self._model = resources.model
+        self._trials = check_integer("trials", trials, 1, 2000)
+        self._categories = _read_examples(Path(examples or _BUILT_IN), self._model)
 
     def start(self) -> None:
-        in_turn = [own[at] for at in range(_SCORED_EXAMPLES) for own in self._domains.values() if at < len(own)]
-        self._view = self._find(in_turn)
+        categories = self._categories.values()
+        interleaved = [group[index] for index in range(_SCORED_EXAMPLES) for group in categories if index < len(group)]
+        self._view = self._find(interleaved)
 
     def view_for(self, request: DraftRequest) -> View:
         return self._view
 
     def _find(self, examples: Sequence[_Example]) -> View:
+        """The view that an earlier start kept in the cache folder, or else a new search's, which is kept there."""
         texts = [[*each.prompt, *each.answer][-_LONGEST:] for each in examples[:_SCORED_EXAMPLES]]
         setup = VERSION, model_identity(self._model), self.views.layers, self.views.backend.weights, texts, self._trials
-        path = (
-            cache_folder() / "skips" / f"{hashlib.sha256(repr(setup).encode(errors='replace')).hexdigest()[:24]}.json"
-        )
+        key = hashlib.sha256(repr(setup).encode(errors="replace")).hexdigest()[:24]
+        path = cache_folder() / "skips" / f"{key}.json"
         with suppress(ForerunError, KeyError, TypeError):
             return View(frozenset(check_integer("", each, 0) for each in read_json_object(path)["skipped"]))
         log.info("Searching %d sets of layers for %s to skip, once", self._trials, self._model.name)
@@ -80,26 +87,25 @@ class Searched(ViewSource):
 
     def _search(self, texts: Sequence[list[int]]) -> tuple[View, int]:
         """The best view, and how many of the texts there was room for."""
-        views, search = self.views, SkipSearch(range(2 * self.views.layers), None)
+        views = self.views
+        search = SkipSearch(range(2 * self.views.layers), None)
         with ExitStack() as stack:
             forks = [stack.enter_context(views.cache_of(text[:-_SCORED_TOKENS], _SCORED_TOKENS, "")) for text in texts]
             chains = [(fork, text[-_SCORED_TOKENS:]) for fork, text in zip(forks, texts, strict=True) if fork]
             if not chains:
                 raise ForerunError("there is no room for the examples: raise memory")
             target_probs = _probs(views.try_out(chains, View()))
-            firsts = [evenly_skipped(views.layers, share) for share in (0.1, 0.25)]
             for trial in range(self._trials):
-                skips = (
-                    firsts.pop()
-                    if firsts
-                    else search.at_random()
-                    if trial < _RANDOM_TRIALS
-                    else search.most_promising()
-                )
+                if trial < len(_FIRST_SHARES):
+                    skips = evenly_skipped(views.layers, _FIRST_SHARES[trial])
+                elif trial < _RANDOM_TRIALS:
+                    skips = search.at_random()
+                else:
+                    skips = search.most_promising()
                 draft_probs = _probs(views.try_out(chains, View(skips), self.shortlists.frequent))
-                accepted = float(np.minimum(target_probs, draft_probs).sum(axis=1).mean())
+                acceptance = float(np.minimum(target_probs, draft_probs).sum(axis=1).mean())
                 cost = views.cost_share(View(skips), 0)
-                search.scores[skips] = max(sum(accepted**n for n in range(k + 1)) / (1 + k * cost) for k in range(1, 9))
+                search.scores[skips] = _best_speedup(acceptance, cost)
         return View(search.best), len(chains)
 
 
@@ -110,8 +116,9 @@ class Nearest(Searched):
     """
 
     def start(self) -> None:
-        anchors, self._anchor_views = [], list[View]()
-        for examples in self._domains.values():
+        anchors = []
+        self._anchor_views: list[View] = []
+        for examples in self._categories.values():
             view = self._find(examples)
             anchors += [self._mean_state(example.prompt[-_LONGEST:]) for example in examples]
             self._anchor_views += [view] * len(examples)
@@ -145,21 +152,31 @@ class Nearest(Searched):
         return np.asarray(states[0].mean(axis=0))
 
 
+def _best_speedup(acceptance: float, cost: float) -> float:
+    """Over the lengths of a chain, if each draft token takes `cost` of the target's pass."""
+    speedups = []
+    for length in range(1, _LONGEST_DRAFT + 1):
+        expected_tokens = sum(acceptance**depth for depth in range(length + 1))
+        speedups.append(expected_tokens / (1 + length * cost))
+    return max(speedups)
+
+
 def _probs(logits: Floats) -> Floats:
     return np.array([_core.softmax(row, 1) for row in logits])
 
 
 def _read_examples(path: Path, model: Model) -> dict[str, list[_Example]]:
-    domains: dict[str, list[_Example]] = {}
+    categories: dict[str, list[_Example]] = {}
     for row in read_rows(path, ("category", "answer", "system")):
-        if len(own := domains.setdefault(row.label("category") or "", [])) < _MOST_ANCHORS:
+        examples = categories.setdefault(row.label("category") or "", [])
+        if len(examples) < _MOST_ANCHORS:
             try:
                 prompt = row.prompt()
                 as_chat = isinstance(prompt, str) and model.tokenizer.chat_template
                 tokens = model.tokenizer.encode([{"role": "user", "content": prompt}] if as_chat else prompt)
             except ForerunError as error:
                 raise ForerunError(f"{path}, {row.place}: {error}") from None
-            own.append(_Example(tokens, model.tokenizer.encode_all([row.label("answer") or ""])[0]))
-    if len(domains) > _MOST_ANCHORS:
-        raise ForerunError(f"{path} has {len(domains)} categories, and each takes a search: keep to {_MOST_ANCHORS}")
-    return domains
+            examples.append(_Example(tokens, model.tokenizer.encode_all([row.label("answer") or ""])[0]))
+    if len(categories) > _MOST_ANCHORS:
+        raise ForerunError(f"{path} has {len(categories)} categories, and each takes a search: keep to {_MOST_ANCHORS}")
+    return categories

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from forerun.backends.base import Backend, Cache
 from forerun.backends.torch.fixed import MOST_ROWS, FixedBackend
 from forerun.backends.torch.graphs import bucket, padded
 from forerun.drafting.base import Drafter
 from forerun.drafting.sources.draft_model import DraftModel
-from forerun.engine.cuda_graph.program import Program
+from forerun.engine.cuda_graph.program import CHOSEN, FINITE, RANK, REACHED, TOKEN, Program
 from forerun.engine.cuda_graph.sampler import runs_on_the_device, sampling_arrays
 from forerun.engine.request import Request
 from forerun.planning.shapes import Shape, ShapeChooser
@@ -30,40 +32,51 @@ class CudaGraphStep:
         clock: Callable[[], float],
     ) -> None:
         """Without a `shape`, each step takes the one that pays best."""
-        self._target, self._drafter, self._source, self._clock = target, drafter, source, clock
+        self._target = target
+        self._drafter = drafter
+        self._source = source
+        self._clock = clock
         self._draft = source.backend if source and isinstance(source.backend, FixedBackend) else None
         self._chooser = None if shape else ShapeChooser()
-        shapes = self._chooser.shapes if self._chooser else [shape] if shape else []
+        if self._chooser:
+            shapes = self._chooser.shapes
+        else:
+            assert shape
+            shapes = [shape]
         self._programs = {each: Program(each, target, self._draft) for each in shapes}
         self._steps = Counter[Shape]()
 
     @torch.inference_mode()
     def run(self, requests: Sequence[Request]) -> bool:
-        if (shape := self._choose(requests)) is None or (drafts := self._reserve(requests, shape)) is None:
+        """Appends tokens to every request. Returns False, and appends none, if the host must take this step."""
+        shape = self._choose(requests)
+        if shape is None:
             return False
-        start, target, draft = self._clock(), self._target, self._draft
+        draft_caches = self._reserve(requests, shape)
+        if draft_caches is None:
+            return False
+        start = self._clock()
         caches = [request.cache for request in requests if request.cache]
-        if not target.suits(caches, 1):
+        if not self._target.suits(caches, 1):
             return False
-        texts = padded([[len(r.tokens) - 1, r.tokens[-2:][0], r.tokens[-1], 0] for r in requests], np.int64, 1)
-        arrays = {"texts": texts, "table": target.page_table(caches), **sampling_arrays(requests)}
-        if draft and drafts:
-            arrays["draft_table"] = draft.page_table(drafts)
-            texts[: len(drafts), 3] = [
-                len(r.tokens) - 1 - len(own.tokens) for r, own in zip(requests, drafts, strict=True)
-            ]
-        captures, program = target.graphs.captures, self._programs[shape]
-        table, logits = target.graphs.run(program, program, arrays)
-        wanted = any(request.sampler.options.logprobs is not None for request in requests)
-        brought = logits[: len(requests), :, : None if wanted else 0].to("cpu", non_blocking=True)
+
+        graphs = self._target.graphs
+        captures_before = graphs.captures
+        program = self._programs[shape]
+        table, logits = graphs.run(program, program, self._inputs(requests, caches, draft_caches))
+        wants_logits = any(request.sampler.options.logprobs is not None for request in requests)
+        host_logits = logits[: len(requests), :, : None if wants_logits else 0].to("cpu", non_blocking=True)
         results = table.cpu().numpy()[: len(requests)]  # the one synchronisation
-        if (results[:, 3] > results[:, 4]).any():
+        if (results[:, REACHED] > results[:, FINITE]).any():
             return False  # the host's sampler says why no token could be chosen
+
         ranks = []
-        for at, (request, result) in enumerate(zip(requests, results.tolist(), strict=True)):
-            ranks += self._settle(request, drafts[at] if drafts else None, shape, result, brought[at].numpy())
+        for index, (request, result) in enumerate(zip(requests, results.tolist(), strict=True)):
+            draft_cache = draft_caches[index] if draft_caches else None
+            ranks += self._accept(request, draft_cache, shape, result, host_logits[index].numpy())
         if self._chooser:
-            seconds = self._clock() - start if captures == target.graphs.captures else None
+            # A step that captured its graph says nothing of what a replay costs.
+            seconds = self._clock() - start if graphs.captures == captures_before else None
             self._chooser.observe(shape, bucket(len(requests)), seconds, ranks)
         self._steps[shape] += 1
         return True
@@ -73,6 +86,20 @@ class CudaGraphStep:
             f"{count} steps stayed on the device with {len(shape)} rows, {shape.depth} deep."
             for shape, count in self._steps.most_common()
         ]
+
+    def _inputs(
+        self, requests: Sequence[Request], caches: Sequence[Cache], draft_caches: Sequence[Cache]
+    ) -> dict[str, NDArray[Any]]:
+        # For each text: the root's position, the token before the root, the root, and whether the draft model
+        # lacks the KV of that earlier token.
+        rows = [[len(request.tokens) - 1, request.tokens[-2:][0], request.tokens[-1], 0] for request in requests]
+        texts = padded(rows, np.int64, 1)
+        arrays = {"texts": texts, "table": self._target.page_table(caches), **sampling_arrays(requests)}
+        if self._draft and draft_caches:
+            arrays["draft_table"] = self._draft.page_table(draft_caches)
+            pairs = zip(requests, draft_caches, strict=True)
+            texts[: len(requests), -1] = [len(request.tokens) - 1 - len(cache.tokens) for request, cache in pairs]
+        return arrays
 
     def _choose(self, requests: Sequence[Request]) -> Shape | None:
         if not all(runs_on_the_device(r.sampler) for r in requests) or self._drafter.should_leave_fixed_plan(requests):
@@ -91,32 +118,38 @@ class CudaGraphStep:
         """The draft model's caches, if it has a part in this step. None if there is no room."""
         if not all(request.cache and self._target.reserve(request.cache, len(shape)) for request in requests):
             return None
-        drafts = [self._source.lend(r, len(shape)) for r in requests] if self._source and shape.depth else []
-        return None if None in drafts else [cache for cache in drafts if cache]
+        if not (self._source and shape.depth):
+            return []
+        caches = [self._source.lend(request, len(shape)) for request in requests]
+        return None if None in caches else [cache for cache in caches if cache]
 
-    def _settle(
-        self, request: Request, drafts: Cache | None, shape: Shape, result: list[list[int]], logits: Floats
+    def _accept(
+        self, request: Request, draft_cache: Cache | None, shape: Shape, result: list[list[int]], logits: Floats
     ) -> list[int]:
-        """Returns the draft model's ranks of the tokens that were said."""
+        """Appends the accepted tokens to the request and to both KV caches. Returns the draft model's ranks of them."""
         assert request.cache
-        tokens, chosen, ranks, reached, _ = result
-        tree, path = DraftTree(tokens[0]), [node for node in range(len(shape)) if reached[node]]
+        tokens = result[TOKEN]
+        path = [node for node in range(len(shape)) if result[REACHED][node]]
+        tree = DraftTree(tokens[0])
         for node in range(1, len(shape)):
             tree.add(shape.parents[node], tokens[node], 0, DraftModel.name)
         self._target.note_chain(request.cache, [tokens[node] for node in path])
-        read = [node for node in path if node in shape.parents]
-        if self._source and self._draft and drafts:
-            unread = request.tokens[len(drafts.tokens) : -1]
-            self._draft.note_chain(drafts, self._source.known([*unread, *(tokens[node] for node in read)]))
-        request.accept(tree, logits[shape.depths], (chosen[node] for node in path), self._clock())
-        return [ranks[node] for node in read]
+        expanded = [node for node in path if node in shape.parents]  # the draft model ran only these
+        if self._source and self._draft and draft_cache:
+            uncached = request.tokens[len(draft_cache.tokens) : -1]
+            self._draft.note_chain(draft_cache, self._source.known([*uncached, *(tokens[node] for node in expanded)]))
+        request.accept(tree, logits[shape.depths], (result[CHOSEN][node] for node in path), self._clock())
+        return [result[RANK][node] for node in expanded]
 
 
 def cuda_graph_step(
     target: Backend, drafter: Drafter, verifier: Verifier, clock: Callable[[], float]
 ) -> CudaGraphStep | None:
     """If these parts can all run on the device."""
-    if not (isinstance(target, FixedBackend) and isinstance(verifier, Keyed) and (plan := drafter.fixed_plan())):
+    if not (isinstance(target, FixedBackend) and isinstance(verifier, Keyed)):
+        return None
+    plan = drafter.fixed_plan()
+    if not plan:
         return None
     source = plan.source if isinstance(plan.source, DraftModel) and not plan.source.samples else None
     if plan.source and not (source and isinstance(source.backend, FixedBackend)):

@@ -1,6 +1,5 @@
 """A drafter's tensors, mapped from safetensors or from PyTorch's own files."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from forerun.errors import ForerunError, first_line
 from forerun.models.repository import Repository
 from forerun.models.safetensors_files import INDEX, SINGLE, shard_names
 from forerun.models.transformers_config import require_torch
-from forerun.stored import Arrays, read_header
+from forerun.stored import Arrays, read_header, view_array
 
 # NumPy has no bfloat16, so those are held as their bits.
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "BOOL": "?", "F64": "<f8"}
@@ -22,7 +21,8 @@ def read_arrays(repository: Repository) -> Arrays:
     if repository.has(SINGLE) or repository.has(INDEX) or repository.has(_MEDUSA):
         names = [_MEDUSA] if repository.has(_MEDUSA) else shard_names(repository)
         return {key: array for name in names for key, array in _mapped(repository.fetch(name)).items()}
-    if (name := next(filter(repository.has, _TORCH_FILES), None)) is None:
+    name = next(filter(repository.has, _TORCH_FILES), None)
+    if name is None:
         raise ForerunError(f"{repository.name} has no {SINGLE}: finish its download or its training")
     require_torch(f"reading {name} of {repository.name} needs PyTorch")
     return _from_torch(repository.fetch(name))
@@ -35,12 +35,12 @@ def has_torch_file(repository: Repository) -> bool:
 def _mapped(path: Path) -> Arrays:
     header, start = read_header(path)
     header.pop("__metadata__", None)
-    data, arrays = np.memmap(path, np.uint8, "r"), {}
+    data = np.memmap(path, np.uint8, "r")
+    arrays = {}
     for name, entry in header.items():
         if entry["dtype"] not in _TYPES:
             raise ForerunError(f"{path} stores {name} as {entry['dtype']}: choose an f32, f16 or bf16 checkpoint")
-        flat = np.frombuffer(data, _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0])
-        arrays[name] = flat.reshape(entry["shape"])
+        arrays[name] = view_array(data, start, entry, _TYPES)
     return arrays
 
 
@@ -50,7 +50,7 @@ def _from_torch(path: Path) -> Arrays:
     try:
         state: Any = torch.load(path, map_location="cpu", weights_only=True)  # so that no code in it can run
         tensors = {name: tensor.detach() for name, tensor in state.items()}
-        bits = {name: own.view(torch.uint16) for name, own in tensors.items() if own.dtype == torch.bfloat16}
+        bits = {name: each.view(torch.uint16) for name, each in tensors.items() if each.dtype == torch.bfloat16}
         return {str(name): tensor.numpy() for name, tensor in (tensors | bits).items()}
     except Exception as error:  # a damaged pickle can fail in any way
         cause = "it holds objects" if "weights_only" in str(error) else first_line(error)

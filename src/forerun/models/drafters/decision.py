@@ -12,7 +12,8 @@ from forerun.stored import StoredFormat
 from forerun.tree import Floats
 
 KINDS = ("specdec++", "disco", "adaeagle", "judge")
-FILE, STORED = "head.safetensors", StoredFormat("decision head", 1)
+FILE = "head.safetensors"
+STORED = StoredFormat("decision head", 1)
 
 
 def decide(weights: Mapping[str, Any], features: Any, silu: Callable[[Any], Any]) -> Any:
@@ -20,7 +21,8 @@ def decide(weights: Mapping[str, Any], features: Any, silu: Callable[[Any], Any]
     rows = (features - weights["mean"]) * weights["scale"]
     if "input.weight" in weights:
         rows = rows @ weights["input.weight"].T
-    for block in range(sum(name.startswith("blocks.") for name in weights) // 2):
+    block_tensors = [name for name in weights if name.startswith("blocks.")]  # a weight and a bias for each
+    for block in range(len(block_tensors) // 2):
         rows = rows + silu(rows @ weights[f"blocks.{block}.weight"].T + weights[f"blocks.{block}.bias"])
     return rows @ weights["output.weight"] + weights["output.bias"]
 
@@ -35,7 +37,9 @@ def sigmoid(rows: Floats) -> Floats:
 
 class DecisionHead:
     def __init__(self, path: Path, record: Record) -> None:
-        self.name, self.kind, self._weights = str(path.parent), record.kind, STORED.read(path)[1]
+        self.name = str(path.parent)
+        self.kind = record.kind
+        _, self._weights = STORED.read(path)
         try:
             self.inputs = len(self._weights["mean"])
             (_,) = self(np.zeros((1, self.inputs), np.float32))
@@ -48,6 +52,9 @@ class DecisionHead:
         return np.asarray(decide(self._weights, features, silu))
 
     def expect(self, *kinds: str) -> "DecisionHead":
+        """Returns this head. Raises UnavailableError if it is of another kind."""
         if self.kind not in kinds:
-            raise UnavailableError(f"{self.name} is a head for the recipe {self.kind}: speculate with that", True)
+            raise UnavailableError(
+                f"{self.name} is a head for the recipe {self.kind}: speculate with that", worth_a_notice=True
+            )
         return self

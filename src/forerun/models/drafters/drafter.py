@@ -39,7 +39,7 @@ _MASK_EMBEDDING = "mask_embedding.pt"
 
 
 def is_drafter(repository: Repository) -> bool:
-    config = read_json_object(repository.fetch("config.json", missing_ok=True), missing_ok=True)
+    config = repository.read_optional_json("config.json")
     if find_network(config):
         return True
     # Only a model of one layer is opened, since a large one would be downloaded for nothing.
@@ -50,6 +50,7 @@ def is_drafter(repository: Repository) -> bool:
 
 class TrainedDrafter:
     def __init__(self, repository: Repository, target: Model) -> None:
+        """Raises ForerunError if the drafter is damaged, or does not fit the target."""
         self.name = repository.name
         self.record = read_record(repository)
         self._target = target
@@ -60,7 +61,7 @@ class TrainedDrafter:
         self.config = read_json_object(repository.fetch("config.json"))
         if self.record and self.record.version == 1:
             self.config = from_version_1(self.config)
-        self.window = (self.record and self.record.window) or _USUAL_WINDOW
+        self.window = self.record.window if self.record and self.record.window else _USUAL_WINDOW
         stored = read_arrays(repository)
         try:
             if repository.has(_MASK_EMBEDDING):
@@ -91,19 +92,19 @@ class TrainedDrafter:
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._arrays
 
-    def head_rows(self, name: str, targets: Lookup) -> Floats:
+    def head_rows(self, name: str, target_rows: Lookup) -> Floats:
         """For the tokens of its vocabulary."""
         scale = np.float32(self.config.get("logit_scale") or 1)
         if not self.has(name):
-            rows = targets(self.vocabulary.tolist())
+            rows = target_rows(self.vocabulary.tolist())
             return rows if scale == 1 else rows * scale
         rows = self._arrays[f"{name}.weight"]
         return widened(rows if len(rows) == len(self.vocabulary) else rows[self.vocabulary]) * scale
 
-    def embed(self, tokens: Sequence[int], name: str, targets: Lookup) -> Floats:
+    def embed(self, tokens: Sequence[int], name: str, target_rows: Lookup) -> Floats:
         """A table of its own stays on disk, since a step takes only a few rows."""
         if not self.has(name):
-            return targets(tokens)
+            return target_rows(tokens)
         table = self._arrays[f"{name}.weight"]
         return widened(table[np.minimum(tokens, len(table) - 1)])
 
@@ -146,11 +147,13 @@ class TrainedDrafter:
             if self.has(name):
                 rows = len(np.atleast_1d(self._arrays[f"{name}.weight"]))
                 is_whole = rows > (self.vocabulary.max() if name in network.heads else 0)
-                expected[f"{name}.weight"] = rows if is_whole else len(self.vocabulary), network.width
+                expected_rows = rows if is_whole else len(self.vocabulary)
+                expected[f"{name}.weight"] = (expected_rows, network.width)
             elif name not in (HEAD, EMBEDDINGS) or network.width != target.width:
                 raise ForerunError(f"{name}.weight is missing")
         for name, shape in expected.items():
-            if (array := self._arrays.get(name)) is None:
+            array = self._arrays.get(name)
+            if array is None:
                 raise ForerunError(f"{name} is missing")
             if array.shape != shape or array.dtype.kind not in "fu":
                 raise ForerunError(f"{name} has shape {list(array.shape)}, not {list(shape)} of floats")

@@ -15,15 +15,18 @@ _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 def from_version_1(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config that gives today the arithmetic that `config` gave then."""
     migrated = _without_ignored_keys(config)
-    if isinstance(layer := migrated.get("transformer_layer_config"), dict):
+    layer = migrated.get("transformer_layer_config")
+    if isinstance(layer, dict):
         migrated["transformer_layer_config"] = _without_ignored_keys(layer)
-    if isinstance(nested := migrated.get("eagle_config"), dict):
-        migrated["eagle_config"] = _only(nested, _EAGLE_TAPS, "use_aux_hidden_state")
+    eagle = migrated.get("eagle_config")
+    if isinstance(eagle, dict):
+        migrated["eagle_config"] = _only(eagle, _EAGLE_TAPS, "use_aux_hidden_state")
     if "speculators_model_type" in migrated:
         return migrated
-    if isinstance(nested := migrated.get("dflash_config"), dict):
-        migrated["block_size"] = migrated.get("block_size", nested.get("block_size"))
-        migrated["dflash_config"] = _only(nested, "mask_token_id", "target_layer_ids")
+    dflash = migrated.get("dflash_config")
+    if isinstance(dflash, dict):
+        migrated["block_size"] = migrated.get("block_size", dflash.get("block_size"))
+        migrated["dflash_config"] = _only(dflash, "mask_token_id", "target_layer_ids")
         migrated.pop("target_layer_ids", None)
         migrated.pop(_EAGLE_TAPS, None)
         if migrated.get("sliding_window_non_causal", True):

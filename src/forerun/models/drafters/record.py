@@ -14,9 +14,10 @@ from forerun.files import atomic_writer, read_json_object
 from forerun.models.model import Model
 from forerun.models.repository import Repository
 
-FILE, VERSION = "forerun.json", 2
+FILE = "forerun.json"
+VERSION = 2
 _FINAL_NORM = re.compile(r"(^|\.)(norm|ln_f|norm_f|final_layer_?norm)\.weight$")
-_MARKS = 32
+_MARKS = 32  # weights of the final norm, by which a target is recognised
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Target:
     tokenizer: str
     layers: int
     width: int
-    marks: list[float]  # of the final norm, which no quantiser touches
+    marks: list[float]  # the first weights of the final norm, which no quantiser touches
 
     @classmethod
     def of(cls, model: Model) -> "Target":
@@ -56,7 +57,9 @@ class Record:
     version: int = VERSION  # version 1 has the same fields, but read some keys of config.json in another way
 
     def check(self, model: Model, name: str) -> None:
-        if difference := self.target.difference(model):
+        """Raises ForerunError unless `model` is the target that this was trained for."""
+        difference = self.target.difference(model)
+        if difference:
             raise ForerunError(
                 f"{name} was trained for {self.target.name}, and {model.name} has {difference}: "
                 "use that model, or train a drafter for this one"
@@ -77,15 +80,15 @@ def read_record(repository: Repository) -> Record | None:
     try:
         record = Record(**{**fields, "target": Target(**fields["target"])})
         check_integer("window", record.window, 0, 2**23)
-        is_sound = (
+        is_valid = (
             isinstance(record.kind, str)
             and isinstance(record.drafter, str | None)
             and all(type(token) is int for token in record.vocabulary)
             and all(isinstance(mark, int | float) for mark in record.target.marks)
         )
     except (KeyError, TypeError, ForerunError):
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise ForerunError(f"{path} is damaged: copy the drafter again")
     return record
 

@@ -19,7 +19,9 @@ def is_gguf(name: object) -> bool:
         return False
     path = os.path.expanduser(name)  # noqa: PTH111 - pathlib's raises for an unknown user
     if not os.path.isfile(path):  # noqa: PTH113
-        return not os.path.isdir(path) and (path.lower().endswith(".gguf") or bool(_ON_HUB.fullmatch(path)))  # noqa: PTH112
+        if os.path.isdir(path):  # noqa: PTH112
+            return False
+        return path.lower().endswith(".gguf") or bool(_ON_HUB.fullmatch(path))
     try:
         with Path(path).open("rb") as file:
             return path.lower().endswith(".gguf") or file.read(4) == b"GGUF"
@@ -76,6 +78,7 @@ def _files_of_kind(files: Collection[str], kind: str) -> list[str]:
     """An underscore also occurs inside the names of types, so it is tried last as what comes before one."""
     for separator in ("[-./]", "_"):
         pattern = re.compile(rf"(.*{separator})?{re.escape(kind)}(-00001-of-\d+)?\.gguf", re.IGNORECASE)
-        if fitting := list(filter(pattern.fullmatch, _models(files))):
+        fitting = list(filter(pattern.fullmatch, _models(files)))
+        if fitting:
             return fitting
     return []

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.files import read_errors
 from forerun.models.tensors import Tensor
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# GGUF's types of value. A scalar's number maps to its format in `struct`.
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_USUAL_ALIGNMENT = 32
 _MOST_DIMENSIONS = 4  # as in llama.cpp
 # A damaged count must not make us read gigabytes of weights as metadata. The largest vocabularies take about
 # 1.2 million items and 15 MB.
@@ -24,13 +27,11 @@ _LONGEST_HEADER = 2**28
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
-        with path.open("rb") as file:
+        with read_errors(path), path.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise ForerunError(f"{path} is not a GGUF file: download it again")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Reader(path, data).read()
-    except OSError as error:
-        raise ForerunError(f"cannot read {path}: {error.strerror}") from None
     except (struct.error, KeyError, ValueError, OverflowError):
         raise ForerunError(f"{path} is cut short or damaged: download it again") from None
 
@@ -39,7 +40,7 @@ class _Reader:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
         self._data = data
-        self._at = len(b"GGUF")
+        self._offset = len(b"GGUF")
         self._items = 0  # in the arrays so far
 
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -58,25 +59,27 @@ class _Reader:
         for _ in range(tensor_count):
             name = self._name(listed)
             listed[name] = self._entry()
-        alignment = metadata.get("general.alignment", 32)
+        alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError
-        start, tensors = self._at + -self._at % alignment, {}
-        for name, (sizes, number, offset) in listed.items():
-            if number not in GGML_QUANT_SIZES:
-                raise ForerunError(f"{self._path} has tensors of the unknown type {number}: upgrade the gguf package")
-            weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(number)]
+        padding = -self._offset % alignment
+        start = self._offset + padding
+        tensors = {}
+        for name, (sizes, type_id, offset) in listed.items():
+            if type_id not in GGML_QUANT_SIZES:
+                raise ForerunError(f"{self._path} has tensors of the unknown type {type_id}: upgrade the gguf package")
+            weights, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(type_id)]
             size = math.prod(sizes) // weights * block_bytes
             if not size or not sizes or sizes[0] % weights or start + offset + size > len(self._data):
                 raise ValueError
-            tensors[name] = Tensor(
-                self._path, start + offset, GGMLQuantizationType(number).name.lower(), sizes[::-1], size
-            )
+            dtype = GGMLQuantizationType(type_id).name.lower()
+            tensors[name] = Tensor(self._path, start + offset, dtype, sizes[::-1], size)
         return metadata, tensors
 
     def _name(self, taken: Container[str]) -> str:
         """Of a key or a tensor. A run of zeros, as a broken download leaves, reads as the same name over and over."""
-        if (name := self._string()) in taken:
+        name = self._string()
+        if name in taken:
             raise ValueError
         return name
 
@@ -86,20 +89,20 @@ class _Reader:
         if dimensions > _MOST_DIMENSIONS:
             raise ValueError
         sizes = self._take(f"{dimensions}Q")
-        number, offset = self._take("IQ")
-        return sizes, number, offset
+        type_id, offset = self._take("IQ")
+        return sizes, type_id, offset
 
     def _take(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from(f"<{layout}", self._data, self._at)
-        self._at += struct.calcsize(f"<{layout}")
+        values = struct.unpack_from(f"<{layout}", self._data, self._offset)
+        self._offset += struct.calcsize(f"<{layout}")
         return values
 
     def _string(self) -> str:
-        start = self._at + 8
-        self._at = start + int.from_bytes(self._data[self._at : start], "little")
-        if self._at > min(len(self._data), _LONGEST_HEADER):
+        start = self._offset + 8
+        self._offset = start + int.from_bytes(self._data[self._offset : start], "little")
+        if self._offset > min(len(self._data), _LONGEST_HEADER):
             raise ValueError
-        return self._data[start : self._at].decode(errors="replace")
+        return self._data[start : self._offset].decode(errors="replace")
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:

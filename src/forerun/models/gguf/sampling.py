@@ -10,9 +10,10 @@ _USUAL_SEQUENCE = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;tempera
 
 def as_generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Only translates. Values are checked where they are used, so a draft model's cannot stop a load."""
-    given = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
-    config = {_RENAMED.get(name, name): value for name, value in given.items()}
-    if (suppressed := metadata.get("tokenizer.ggml.suppress_tokens")) is not None:
+    stated = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    config = {_RENAMED.get(name, name): value for name, value in stated.items()}
+    suppressed = metadata.get("tokenizer.ggml.suppress_tokens")
+    if suppressed is not None:
         config["suppress_tokens"] = suppressed
 
     temperature = config.get("temperature")

@@ -60,6 +60,7 @@ _OFF = {
     "rope.scaling.attn_factor": 1,
 }
 _REQUIRED = ("context_length", "attention.layer_norm_rms_epsilon")  # no default would suit every model
+_USUAL_ROPE_BASE = 10000.0  # llama.cpp's default
 
 
 def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Llama:
@@ -95,7 +96,7 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
         del settings["sliding_window_pattern"]
         settings["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
 
-    settings.setdefault("rope_theta", 10000.0)
+    settings.setdefault("rope_theta", _USUAL_ROPE_BASE)
     rotated = check_integer("rope.dimension_count", header.get("rope.dimension_count", head_dim), 1)
     settings["partial_rotary_factor"] = rotated / head_dim
     settings["rope_scaling"] = _rope_scaling(header, tensors)
@@ -109,7 +110,9 @@ def _check_keys(family: type[Llama], header: Mapping[str, Any], has_longrope: bo
     applied = {*_SETTINGS, *_ROPE_SETTINGS, *_OTHER_APPLIED, *family.gguf_keys}
     if has_longrope:
         applied.add("rope.scaling.attn_factor")
-    off = _OFF | {"rope.freq_base_swa": header.get("rope.freq_base", 10000)}  # a second RoPE that equals the first
+    off = _OFF | {
+        "rope.freq_base_swa": header.get("rope.freq_base", _USUAL_ROPE_BASE)
+    }  # a second RoPE that equals the first
     for key, value in header.items():
         if not (key in applied or _HARMLESS.fullmatch(key) or (key in off and value == off[key])):
             name = f"{architecture}.{key}" if key.isprintable() else repr(key)
@@ -126,7 +129,7 @@ def _rope_scaling(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> d
     is_scaled = kind != "none" and factor not in (0, 1)
     rope = {ours: header[theirs] for theirs, ours in _ROPE_SETTINGS.items() if theirs in header}
     tables = [name for name in (ROPE_FACTORS, SHORT_FACTORS) if name in tensors]
-    if len(tables) + is_scaled > 1:
+    if len(tables) > 1 or (tables and is_scaled):
         raise ForerunError(f"{tables[0]} beside a second RoPE scaling is not supported: choose a model without it")
     if LONG_FACTORS in tensors and SHORT_FACTORS not in tensors:
         raise ForerunError(f"it has {LONG_FACTORS} and lacks {SHORT_FACTORS}: choose another file")

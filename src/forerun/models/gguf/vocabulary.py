@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from forerun.errors import ForerunError, first_line
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "\u2581"
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # the values of token_type
+SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 # A file names one end token, but a chat's turns often end with another. Converters often give these the wrong type,
 # so they are known by their text.
@@ -56,7 +56,9 @@ _KEY_OF_A_ROLE = re.compile(r"\w+_token_id|add_\w+_token")
 # A file has only a name for the way that its tokenizer cuts text into words.
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3, _QWEN2 = (
     rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}" for digits in ("{1,3}", "")
@@ -147,9 +149,11 @@ def _tokens_by_role(fields: Mapping[str, Any], ids: Mapping[str, int], kinds: li
             roles[role] = _checked_id(fields[key], key, fields["tokens"])
         elif fields["model"] == "llama" and _SENTENCEPIECE_IDS.get(key, len(kinds)) < len(kinds):
             roles[role] = _SENTENCEPIECE_IDS[key]
-        elif found := [ids[text] for text in _FIM_TEXTS.get(role, ()) if text in ids]:
-            roles[role] = found[0]
-            kinds[found[0]] = _CONTROL
+        else:
+            found = [ids[text] for text in _FIM_TEXTS.get(role, ()) if text in ids]
+            if found:
+                roles[role] = found[0]
+                kinds[found[0]] = _CONTROL
     for token in (roles[role] for role in _TEMPLATE_ROLES if role in roles):
         if kinds[token] == _NORMAL and fields["tokens"][token].startswith("<"):  # or a template would spell it
             kinds[token] = _CONTROL
@@ -186,7 +190,8 @@ def _is_marker(piece: str) -> bool:
 
 
 def _byte_level(fields: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    if (name := fields.get("pre")) not in _WORD_PATTERNS:
+    name = fields.get("pre")
+    if name not in _WORD_PATTERNS:
         raise ForerunError(f"the pre-tokenizer {name!r:.40} is not supported: choose from {', '.join(_WORD_PATTERNS)}")
     merges = [tuple(merge.split(" ")) for merge in fields.get("merges", ())]
     for left, right in merges:
@@ -212,9 +217,15 @@ def _sentence_pieces(fields: Mapping[str, Any], ids: dict[str, int], kinds: Sequ
     unknown = next((piece for piece in ids if kinds[ids[piece]] == _UNKNOWN), None)
     codec = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefixed = bool(fields.get("add_space_prefix", True))
-    codec.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
-    )
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    codec.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", left=1)] * prefixed])
+    prefix = [normalizers.Prepend(SPACE_MARK)] if prefixed else []
+    codec.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
+    codec.decoder = sentencepiece_decoder(prefixed)
     return codec
+
+
+def sentencepiece_decoder(prefixed: bool) -> decoders.Decoder:
+    """If `prefixed`, it drops the space that the encoder put before the text."""
+    steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prefixed:
+        steps.append(decoders.Strip(" ", left=1))
+    return decoders.Sequence(steps)

@@ -80,7 +80,7 @@ def continued_student(
     frozen = Frozen(
         target_embeddings=_table(target_rows, every_token, like),
         tables={
-            name: _table(partial(drafter.embed, name=name, targets=target_rows), every_token, like)
+            name: _table(partial(drafter.embed, name=name, target_rows=target_rows), every_token, like)
             for name in filter(drafter.has, network.tables)
         },
         heads={name: torch.from_numpy(drafter.head_rows(name, loader.head().rows)).to(like) for name in network.heads},
