@@ -16,7 +16,7 @@ uint64_t mix(uint64_t hash, int32_t token) { return (hash + uint32_t(token) + 1)
 }  // namespace
 
 SuffixIndex::SuffixIndex(int capacity)
-    : mask_(std::bit_ceil(unsigned(checked_size(capacity, "the capacity is out of range")) | 63) - 1),
+    : mask_(std::bit_ceil(std::max(64u, unsigned(checked_size(capacity, "the capacity is out of range")))) - 1),
       text_(mask_ + 1),
       latest_((mask_ + 1) * kLevels),
       steps_((mask_ + 1) * kLevels) {}

@@ -280,3 +280,10 @@ def test_samples_vote_on_what_follows():
     assert guess(source, text).tokens == list(b"21")
     text.siblings[1] += b" or so"
     assert guess(source, text, (ord("1"),)).tokens == list(b" ")
+
+
+@pytest.mark.parametrize(("capacity", "kept"), [(1, 64), (64, 64), (200, 256), (256, 256)])
+def test_a_suffix_index_rounds_its_capacity_up_no_further_than_a_power_of_two(capacity, kept):
+    index = _core.SuffixIndex(capacity)
+    index.append(list(range(1000)))
+    assert index.tokens() == list(range(1000 - kept, 1000))
