@@ -69,17 +69,14 @@ def test_granites_pre_tokenizer_takes_digits_one_at_a_time():
 
 @pytest.mark.parametrize(
     "kinds",
-    [[Type.F16], [Type.BF16], *([kind] for kind in PACKED), [Type.Q4_K, Type.Q6_K, Type.Q5_K], [Type.Q3_K, Type.Q4_1]],
+    [[Type.F16], [Type.BF16], *([kind] for kind in PACKED), [Type.Q4_K, Type.Q6_K, Type.Q5_K]],
     ids=lambda kinds: "+".join(kind.name for kind in kinds),
 )
-def test_each_type_stays_close_and_keeps_the_same_answer(tiny, tmp_path, kinds, caplog):
+def test_each_type_stays_close_and_keeps_the_same_answer(tiny, tmp_path, kinds):
     plain = shutil.copytree(tiny(**WIDE), tmp_path / "plain")
     path = write_gguf(tiny(**WIDE), tmp_path / "model.gguf", kinds, plain)
     backend, expected = load_target(path), reference_logits(reference(plain), TOKENS)
     assert np.linalg.norm(chain_logits(backend, TOKENS) - expected) < 0.06 * np.linalg.norm(expected)
-    assert (
-        (backend.weight_bytes > 2 * path.stat().st_size) == ("is widened to f32" in caplog.text) == (Type.Q3_K in kinds)
-    )
     exact = chain_logits(load_target(path, weights="f32"), TOKENS)
     np.testing.assert_allclose(exact, expected, atol=5e-3)
     answer = result(Engine(path, "off").generate(TOKENS, SEEDED))

@@ -14,7 +14,7 @@ from forerun.files import atomic_writer, cache_folder
 from forerun.models.identity import files_identity
 
 # Raise this when the panel layout or the quantiser changes.
-VERSION = 3
+VERSION = 4
 
 log = logging.getLogger("forerun")
 

@@ -10,7 +10,9 @@ from itertools import compress, groupby
 import numpy as np
 
 from forerun import _core
+from forerun.backends.native.codebooks import load_codebook
 from forerun.backends.native.weight_cache import WeightCache
+from forerun.errors import ForerunError
 from forerun.machine import format_size, processor_name
 from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
 
@@ -86,7 +88,7 @@ def load_matrices(
         types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
         unsupported = ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()
         if weights == "auto" and unsupported:
-            log.warning("%s is widened to f32, so the weights take %s: weights q8 would take less", unsupported, size)
+            raise ForerunError(f"{checkpoint.name} has tensors of type {unsupported}: try weights q8, or another file")
         out_of_range[:] = _run(jobs, threads)
     kept = {job.stack: stacks[job.stack] for job in compress(jobs, out_of_range)}
     if kept:
@@ -137,6 +139,7 @@ def _lay_out(
     offset = 0
     for name, stack in stacks.items():
         for part in stack.parts(weights):
+            load_codebook(part.format(weights))
             matrix = _core.Matrix(arena, offset, part.format(weights), *part.shape, flat)
             matrices[name].append(matrix)
             offset += part.packed_bytes(weights)
