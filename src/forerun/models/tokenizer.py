@@ -18,6 +18,7 @@ from forerun.errors import ForerunError, TooLongError, first_line
 from forerun.files import read_text
 from forerun.models.chat_template import ChatTemplate, Message, check_messages
 from forerun.models.control_tokens import ANSWER_MARKERS, BREAK, ControlTokens, is_control
+from forerun.models.gguf.lazy_codec import LazyCodec
 from forerun.models.repository import Repository
 from forerun.models.text_encoder import TextEncoder
 from forerun.models.tokenizer_config import (
@@ -48,7 +49,7 @@ class Tokenizer:
     def __init__(
         self,
         name: str,
-        codec: tokenizers.Tokenizer,
+        codec: tokenizers.Tokenizer | LazyCodec,
         settings: Mapping[str, Any],
         origin: bytes = b"",
         from_settings: Collection[str] = (),
@@ -62,14 +63,19 @@ class Tokenizer:
         self._codec = codec
         self._settings = settings
         self.origin = origin
-        self._codec.no_truncation()
-        self._codec.no_padding()
+        if not isinstance(codec, LazyCodec):
+            codec.no_truncation()
+            codec.no_padding()
         self._from_settings = from_settings
         self._special_tokens = named_tokens(settings)
         self._templates = named_templates(settings.get("chat_template"))
 
+    def warm_up(self) -> None:
+        """Does now what a GGUF file's tokenizer puts off to start sooner, so that no later request waits for it."""
+        self._whole_codec()
+
     def as_json(self) -> str:
-        return str(self._codec.to_str())
+        return str(self._whole_codec().to_str())
 
     @property
     def end_token(self) -> int | None:
@@ -217,7 +223,8 @@ class Tokenizer:
 
     def encode_raw(self, texts: list[str]) -> list[list[int]]:
         """Parts of a raw prompt, which may write control tokens. No start token is added."""
-        return [encoding.ids for encoding in self._codec.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._codec_for(texts).encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def _encode_raw_prompt(self, text: str, context: int) -> list[int]:
         _check_text(text, context)
@@ -265,13 +272,20 @@ class Tokenizer:
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
-        return TextEncoder(self._codec, self._control_texts)
+        return TextEncoder(self._whole_codec(), self._control_texts)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        codec = self._codec_for([text])
         if len(text) < _LONG_TEXT:
-            return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
+            return list(codec.encode(text, add_special_tokens=add_special_tokens).ids)
         # The batch call lets other threads run, so that a server's streams go on meanwhile.
-        return list(self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def _codec_for(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
+        return self._codec.for_texts(texts) if isinstance(self._codec, LazyCodec) else self._codec
+
+    def _whole_codec(self) -> tokenizers.Tokenizer:
+        return self._codec.whole() if isinstance(self._codec, LazyCodec) else self._codec
 
 
 class NoText(Tokenizer):

@@ -10,7 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from forerun.errors import ForerunError, first_line
 from forerun.files import read_text
-from forerun.models.gguf.vocabulary import SPACE_MARK, TEKKEN_WORDS, sentencepiece_decoder
+from forerun.models.gguf.pre_tokenizers import TEKKEN_WORDS
+from forerun.models.gguf.vocabulary import SPACE_MARK, sentencepiece_decoder
 from forerun.models.repository import Repository
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -12,6 +12,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.files import read_errors
+from forerun.models.gguf.strings import LENGTH_BYTES, read_short_strings
 from forerun.models.tensors import Tensor
 
 # GGUF's types of value. A scalar's number maps to its format in `struct`.
@@ -23,6 +24,8 @@ _MOST_DIMENSIONS = 4  # as in llama.cpp
 # 1.2 million items and 15 MB.
 _MOST_ITEMS = 2**22
 _LONGEST_HEADER = 2**28
+_WINDOW = 2**16  # bytes of strings that are read at once
+_FEW_STRINGS = 128  # as many take as long, one by one, as a window does
 
 
 def read_gguf(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -98,11 +101,22 @@ class _Reader:
         return values
 
     def _string(self) -> str:
-        start = self._offset + 8
+        start = self._offset + LENGTH_BYTES
         self._offset = start + int.from_bytes(self._data[self._offset : start], "little")
         if self._offset > min(len(self._data), _LONGEST_HEADER):
             raise ValueError
         return self._data[start : self._offset].decode(errors="replace")
+
+    def _strings(self, count: int) -> list[str]:
+        strings: list[str] = []
+        while len(strings) < count:
+            window = self._data[self._offset : min(self._offset + _WINDOW, _LONGEST_HEADER)]
+            short, size = read_short_strings(window, count - len(strings))
+            strings += short
+            self._offset += size
+            if len(short) < _FEW_STRINGS:  # an unusual string is in the way, and more may follow
+                strings += [self._string() for _ in range(min(_FEW_STRINGS, count - len(strings)))]
+        return strings
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:
@@ -112,5 +126,5 @@ class _Reader:
         if self._items > _MOST_ITEMS:
             raise ValueError
         if kind == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         return list(self._take(f"{count}{_SCALARS[kind]}"))  # as in llama.cpp, an array holds no arrays
