@@ -1,6 +1,7 @@
 """Only a template, or a raw prompt, writes control tokens."""
 
 import json
+import re
 import time
 
 import pytest
@@ -22,7 +23,7 @@ from forerun.api.openai.chat import conversation_of
 from forerun.api.openai.routes import CHAT
 from forerun.errors import TooLongError
 from forerun.models import template_sandbox
-from forerun.models.control_tokens import BREAK
+from forerun.models.control_tokens import BREAK, ControlTokens
 from forerun.models.images import read_messages
 from forerun.models.tokenizer import Tokenizer
 
@@ -209,3 +210,10 @@ def test_a_templates_inputs_are_bounded():
     for value, cause in [([0] * 2**18, "values"), (json.loads("[" * 200 + "]" * 200), "nested")]:
         with pytest.raises(ForerunError, match=cause):
             served(tokenizer_with(TEMPLATE), chat_template_kwargs={"note": value})
+
+
+@given(st.lists(st.text("<[]^-\\01", min_size=2, max_size=4), min_size=1), st.text("<[]^-\\01"))
+def test_the_longest_control_token_is_found(tokens, text):
+    longest_first = "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+    text += "".join(tokens)
+    assert ControlTokens(tokens).split(text) == re.split(f"({longest_first})", text)

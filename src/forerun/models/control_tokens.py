@@ -4,6 +4,7 @@ The text is escaped before the template sees it: a break follows each character 
 whatever the template trims, cuts or joins, a control token that is whole in its output is one that it wrote itself.
 """
 
+import functools
 import itertools
 import os
 import re
@@ -120,13 +121,21 @@ def _broken(token: str) -> str:
 
 def _any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest of the texts, as a trie: a flat list would try a thousand tokens at every "<"."""
-    ordered = sorted(set(texts))
-    if not ordered:
-        return "(?!)"
+    ordered = tuple(sorted(set(texts)))
+    return _trie(ordered) if ordered else "(?!)"
+
+
+@functools.lru_cache(maxsize=64)
+def _trie(ordered: tuple[str, ...]) -> str:
+    """Characters with the same continuations share a branch, which keeps thousands of numbered tokens quick."""
     prefix = os.path.commonprefix(ordered)  # noqa: RUF071 - they are not paths
     endings = [text[len(prefix) :] for text in ordered]
-    branches = [_any_of(group) for first, group in itertools.groupby(endings, key=lambda text: text[:1]) if first]
-    if not branches:
+    characters_before: dict[str, str] = {}
+    for character, group in itertools.groupby(filter(None, endings), key=lambda text: text[0]):
+        rest = _trie(tuple([text[1:] for text in group]))
+        characters_before[rest] = characters_before.get(rest, "") + re.escape(character)
+    if not characters_before:
         return re.escape(prefix)
+    branches = "|".join(f"[{characters}]{rest}" for rest, characters in characters_before.items())
     optional = "?" if "" in endings else ""
-    return f"{re.escape(prefix)}(?:{'|'.join(branches)}){optional}"
+    return f"{re.escape(prefix)}(?:{branches}){optional}"
