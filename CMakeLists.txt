@@ -14,7 +14,7 @@ add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -
 add_library(
   forerun_core STATIC
   csrc/arena.cpp csrc/batch.cpp csrc/dispatch.cpp csrc/graph.cpp csrc/graph_run.cpp csrc/kv_store.cpp csrc/matrix.cpp
-  csrc/pool.cpp csrc/sampling.cpp csrc/suffix_index.cpp csrc/formats/gguf_blocks.cpp csrc/formats/quantise.cpp
+  csrc/pool.cpp csrc/sampling.cpp csrc/suffix_index.cpp csrc/formats/codebook.cpp csrc/formats/quantise.cpp
   csrc/ops/attention.cpp csrc/ops/linear.cpp csrc/ops/rows.cpp)
 target_link_libraries(forerun_core PUBLIC Threads::Threads)
 

@@ -2,6 +2,8 @@
 // could hand a copy with wide instructions to a processor that lacks them.
 #include "kernels.h"
 
+#include "formats/codebook.h"
+#include "formats/levels.h"
 #include FORERUN_SIMD_HEADER
 
 namespace forerun::FORERUN_ISA {
@@ -10,8 +12,11 @@ namespace forerun::FORERUN_ISA {
 #include "kernels/math.h"
 #include "kernels/cursor.h"
 #include "kernels/float_blocks.h"
+#include "kernels/packed_block.h"
+#include "kernels/unpacked_block.h"
 #include "kernels/integer_blocks.h"
 #include "kernels/tile.h"
+#include "kernels/staging.h"
 #include "kernels/product.h"
 #include "kernels/attention.h"
 #include "kernels/noise.h"
@@ -20,8 +25,8 @@ namespace forerun::FORERUN_ISA {
 
 static_assert(kFloatTileRows <= kMostTileRows);
 
-extern const Kernels kernels = {FORERUN_ISA_NAME, kFloatTileRows, stage_row,   multiply,        attend,
-                                narrow,           gate,           soft_cap,    take_logarithms, maximum,
-                                sum_exp,          add_noise,      read_memory, multiply_adds};
+extern const Kernels kernels = {FORERUN_ISA_NAME, kFloatTileRows, stage_row, multiply,    dequantise,
+                                attend,           narrow,         gate,      soft_cap,    take_logarithms,
+                                maximum,          sum_exp,        add_noise, read_memory, multiply_adds};
 
 }  // namespace forerun::FORERUN_ISA

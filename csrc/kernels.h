@@ -53,6 +53,8 @@ struct Kernels {
   int tile_rows;
   void (*stage_row)(const Product& product, int row, const float* values, int count);
   void (*multiply)(const Product& product, int first_panel, int last_panel);
+  // Writes one channel of a product's integer weights as floats.
+  void (*dequantise)(const Product& product, int channel, float* out);
   void (*attend)(const Attention& attention);
   void (*narrow)(const float* values, int count, uint16_t* halves);  // count is a multiple of 32
   void (*gate)(Activation activation, const float* gates, const float* values, int count, float* out);

@@ -13,11 +13,12 @@ enum class Activation { silu, gelu };
 constexpr int kPanel = 32;
 constexpr int kBlock = 32;
 constexpr int kLine = 64;
+constexpr int kGroups = 8;      // of four inputs in a block, since the instructions sum four products of bytes
 constexpr int kSuperblock = 8;  // blocks that share a float16 scale in GGUF's K types
 constexpr int kGroupBytes = kPanel * 4;
 
 // A block is eight slices. A flat matrix keeps them side by side, and any other deals them out to eight planes, which
-// are then read as eight streams. The scales come after them all.
+// are then read as eight streams. The side bytes of all blocks come next, and then the superblocks' scales.
 constexpr int kPlanes = 8;
 constexpr size_t kScaleBytes = kPanel * sizeof(uint16_t);
 
@@ -36,8 +37,11 @@ struct QuantisedKvBlock {
 struct ByteBlock {
   int8_t values[kBlock];
   float scale;
-  float minus_sum;     // of the activations, which a minimum multiplies
-  int32_t offsets[2];  // cancel the bias of unsigned weights, in the block or in each half of it
+  // For the block, or for each half of it. No format has both a bias and a minimum.
+  union {
+    int32_t offsets[2];   // cancel the bias of unsigned levels
+    float minus_sums[2];  // of the activations, which a minimum multiplies
+  };
 };
 
 // Functions in headers are static, so that the linker can never share a copy built for a wider instruction set.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "dispatch.h"
+#include "formats/codebook.h"
 #include "kernels/float_packing.h"
 #include "kernels/integer_packing.h"
 #include "require.h"
@@ -14,15 +16,26 @@ size_t count_blocks(int channels, int inputs) {
   return panels * divide_up(checked_size(inputs, "a matrix has too few or too many inputs"), kBlock);
 }
 
-// Nine lines past a whole number of pages, so that the planes fall in different cache sets.
+// Planes lie nine lines past a multiple of sixteen apart, so that they fall in different cache sets. Short ones are
+// not padded, since a mixture of experts has very many.
 size_t stride_for(Format format, size_t blocks) {
-  return (blocks * slice_bytes(format) + 4095) / 4096 * 4096 + 9 * kLine;
+  constexpr size_t kShortestPadded = 256 * kLine, kPeriod = 16 * kLine;
+  const size_t bytes = blocks * slice_bytes(format);
+  if (!fits_planes(format) || bytes < kShortestPadded) return bytes;
+  return bytes + (kPeriod + 9 * kLine - bytes % kPeriod) % kPeriod;
+}
+
+// In whole lines, so that what follows is aligned.
+size_t all_side_bytes(Format format, size_t blocks) {
+  return (blocks * side_bytes(format) + kLine - 1) / kLine * kLine;
 }
 
 template <Format F>
 using Packing = std::conditional_t<is_quantised(F), IntegerPacking<F>, FloatPacking<F>>;
 
-constexpr bool can_be_made_from_floats(Format format) { return !is_quantised(format) || traits(format).quantise; }
+constexpr bool can_be_made_from_floats(Format format) {
+  return !is_quantised(format) || format == Format::q8 || format == Format::q4;
+}
 
 void read_floats(Format stored, const uint8_t* row, int block, int count, float* values) {
   with_format(stored, [&]<Format F>() {
@@ -39,8 +52,8 @@ void read_floats(Format stored, const uint8_t* row, int block, int count, float*
 size_t Matrix::bytes_for(Format format, int channels, int inputs) {
   const size_t blocks = count_blocks(channels, inputs);
   require(!has_superblocks(format) || inputs % (kSuperblock * kBlock) == 0, "the inputs are not whole superblocks");
-  const size_t scales = (is_quantised(format) ? blocks : 0) + (has_superblocks(format) ? blocks / kSuperblock * 2 : 0);
-  return kPlanes * stride_for(format, blocks) + scales * kScaleBytes;
+  const size_t super_scales = blocks / kSuperblock * super_scale_bytes(format);
+  return kPlanes * stride_for(format, blocks) + all_side_bytes(format, blocks) + super_scales;
 }
 
 Matrix::Matrix(std::shared_ptr<Arena> arena, size_t offset, Format format, int channels, int inputs, bool flat)
@@ -51,10 +64,11 @@ Matrix::Matrix(std::shared_ptr<Arena> arena, size_t offset, Format format, int c
       flat_(flat || !fits_planes(format)) {
   require(arena_ && offset <= arena_->size() && bytes_for(format, channels, inputs) <= arena_->size() - offset,
           "the matrix does not fit its arena");
+  require(!codebook_size(format) || codebooks[int(format)].is_set, "the format's codebook has not been set");
   data_ = arena_->data() + offset;
   const size_t stride = stride_for(format, count_blocks(channels, inputs));
   scales_ = data_ + kPlanes * stride;
-  super_scales_ = has_superblocks(format) ? scales_ + count_blocks(channels, inputs) * kScaleBytes : nullptr;
+  super_scales_ = scales_ + all_side_bytes(format, count_blocks(channels, inputs));
   plane_stride_ = flat_ ? slice_bytes(format) : stride;
   block_stride_ = flat_ ? block_bytes(format) : slice_bytes(format);
 }
@@ -63,19 +77,21 @@ BlockPlace Matrix::place(int channel, int block) const {
   const size_t index = size_t(channel / kPanel) * blocks() + block;
   return {.weights = data_ + index * block_stride_,
           .plane_stride = plane_stride_,
-          .scales = is_quantised(format_) ? scales_ + index * kScaleBytes : nullptr,
-          .super_scales = super_scales_ ? super_scales_ + index / kSuperblock * 2 * kScaleBytes : nullptr,
+          .scales = scales_ + index * side_bytes(format_),
+          .super_scales = super_scales_ + index / kSuperblock * super_scale_bytes(format_),
           .lane = size_t(channel % kPanel)};
 }
 
 // A panel's block at a time, so that the scattered writes stay in the first-level cache.
 template <class Task>
 void Matrix::for_each_block(int first_channel, size_t rows, const Task& task) const {
-  for (size_t first = 0; first < rows; first += kPanel) {
+  for (size_t first = 0, last; first < rows; first = last) {
+    const int channel = first_channel + int(first);
+    last = std::min(rows, first + kPanel - channel % kPanel);
     for (int block = 0; block < blocks(); ++block) {
       const int count = std::min(kBlock, inputs_ - block * kBlock);
-      for (size_t row = first; row < std::min(rows, first + kPanel); ++row)
-        task(row, block, count, place(first_channel + int(row), block));
+      BlockPlace where = place(channel, block);
+      for (size_t row = first; row < last; ++row, ++where.lane) task(row, block, count, where);
     }
   }
 }
@@ -89,7 +105,7 @@ float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stor
   float largest = 0;
   with_format(format_, [&]<Format F>() {
     if (stored == F) {
-      for_each_block(first_channel, row_count, [&](size_t row, int block, int count, const BlockPlace& place) {
+      for_each_block(first_channel, row_count, [=](size_t row, int block, int count, const BlockPlace& place) {
         Packing<F>::pack_stored(rows.data() + row * row_bytes, block, count, place);
       });
     } else if constexpr (can_be_made_from_floats(F)) {
@@ -107,8 +123,25 @@ float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stor
 void Matrix::unpack(int channel, float* out) const {
   require(channel >= 0 && channel < channels_, "the channel is outside the matrix");
   with_format(format_, [&]<Format F>() {
-    for (int block = 0; block < blocks(); ++block) Packing<F>::unpack(place(channel, block), out + block * kBlock);
+    if constexpr (is_quantised(F))
+      active_kernels().dequantise(product(), channel, out);
+    else
+      for (int block = 0; block < blocks(); ++block) Packing<F>::unpack(place(channel, block), out + block * kBlock);
   });
+}
+
+Product Matrix::product() const {
+  Product product{};
+  product.format = format_;
+  product.weights = data_;
+  product.scales = scales_;
+  product.super_scales = super_scales_;
+  product.flat = flat_;
+  product.plane_stride = plane_stride_;
+  product.block_stride = block_stride_;
+  product.blocks = blocks();
+  product.panel_count = panels();
+  return product;
 }
 
 }  // namespace forerun

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "arena.h"
-#include "formats/traits.h"
+#include "kernels.h"
 
 namespace forerun {
 
@@ -23,6 +23,8 @@ class Matrix {
   float pack(int first_channel, std::span<const uint8_t> rows, Format stored);
   // Writes the channel's weights, padded with zeros to whole blocks.
   void unpack(int channel, float* out) const;
+  // A product with all of the matrix. The caller fills in the rows, the inputs and the outputs.
+  Product product() const;
 
   const uint8_t* data() const { return data_; }
   const uint8_t* scales() const { return scales_; }

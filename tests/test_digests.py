@@ -15,12 +15,12 @@ import pytest
 from engines import load_target
 from safetensors.numpy import load_file, save_file
 from tiny import FAMILIES, VOCABULARY, chain_logits, write_model
-from tiny_gguf import Type, write_gguf
+from tiny_gguf import QUANTISED_TYPES, Type, write_gguf
 
 DIGESTS = Path(__file__).with_name("digests.json")
 TOKENS = [(37 * position * position + 11) % VOCABULARY for position in range(70)]
 WEIGHT_FORMATS = ("f32", "f16", "bf16", "q8", "q4")
-GGUF_TYPES = (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+MIXED_TYPES = (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
 WIDE = "Wide Llama"  # whole superblocks, which the K types need
 
 
@@ -49,9 +49,9 @@ def digests_of(name, folder):
     digests = {weights: digest(folder, weights) for weights in WEIGHT_FORMATS}
     digests["GGUF F32"] = digest(write_gguf(folder, folder / "F32.gguf"))
     if name == WIDE:
-        for kind in GGUF_TYPES:
+        for kind in (Type.F16, Type.BF16, *QUANTISED_TYPES):
             digests[f"GGUF {kind.name}"] = digest(write_gguf(folder, folder / f"{kind.name}.gguf", kinds=(kind,)))
-        digests["GGUF mixed"] = digest(write_gguf(folder, folder / "mixed.gguf", kinds=GGUF_TYPES))
+        digests["GGUF mixed"] = digest(write_gguf(folder, folder / "mixed.gguf", kinds=MIXED_TYPES))
     return digests
 
 

@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-import gguf
 import numpy as np
 import pytest
 import sentencepiece
@@ -17,7 +16,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 from serving import HELLO
 from tiny import FAMILIES, REAL_MODEL, chain_logits, of_family, reference, reference_logits, result
-from tiny_gguf import Type, quantised, write_gguf
+from tiny_gguf import Type, write_gguf
 
 from forerun import Engine, ForerunError, Sampling, _core
 from forerun.drafting.vocabularies import Dictionary
@@ -27,20 +26,10 @@ from forerun.models.tokenizer import Tokenizer
 from forerun.models.transformers_config import Traits
 
 TOKENS = np.random.default_rng(0).integers(0, 258, 90).tolist()
-PACKED = {Type.Q8_0: "q8", Type.Q4_0: "q4", Type.Q5_0: "q5", Type.Q4_K: "q4k", Type.Q5_K: "q5k", Type.Q6_K: "q6k"}
+PACKED = (Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
 WIDE = {"hidden_size": 256, "intermediate_size": 768, "initializer_range": 0.05}
 SEEDED = Sampling(max_tokens=40, min_tokens=40, seed=1, logprobs=2)
 TEXTS = ["Hello, world!  It's 12345.6\n\n\tdef f():", " Ünïcode 🦊 世界 ", "a", "x  y   z\r\n"]
-
-
-@pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize("kind", PACKED, ids=PACKED.get)
-def test_packing_keeps_every_value(kind, flat):
-    rng, packed = np.random.default_rng(0), _core.Format[PACKED[kind]]
-    data = quantised(rng.normal(size=(37, 512)).astype(np.float32), kind, rng)
-    matrix = _core.Matrix(_core.Arena(_core.Matrix.bytes_for(packed, 37, 512)), 0, packed, 37, 512, flat)
-    matrix.pack(0, data.reshape(-1), packed)
-    np.testing.assert_array_equal([matrix.unpack(row) for row in range(37)], gguf.dequantize(data, kind))
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "windows" not in name])

@@ -15,13 +15,32 @@ _RANDOM_SCALES = {
     Type.Q5_K: {0: 2e-4, 2: 3e-3},
     Type.Q6_K: {208: 7e-5},
     Type.Q3_K: {108: 2e-3},
+    Type.Q2_K: {80: 7e-3, 82: 1e-2},
+    Type.IQ4_NL: {0: 1.5e-3},
+    Type.IQ4_XS: {0: 7e-5},
+    Type.IQ3_S: {0: 7e-4},
+    Type.IQ3_XXS: {0: 7e-4},
+    Type.IQ2_S: {0: 2e-3},
+    Type.IQ2_XS: {0: 2e-3},
+    Type.IQ2_XXS: {0: 2e-3},
+    Type.IQ1_S: {0: 1e-2},
+    Type.IQ1_M: {},
 }
+QUANTISED_TYPES = (
+    *(Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K),
+    *(Type.MXFP4, Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS),
+    *(Type.IQ2_S, Type.IQ2_XS, Type.IQ2_XXS, Type.IQ1_S, Type.IQ1_M),
+)
 
 
 def quantised(values, kind, rng):
     if kind not in _RANDOM_SCALES:
         return gguf.quantize(values, kind)
-    blocks = rng.integers(0, 256, (values.size // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    weights_in_a_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (values.size // weights_in_a_block, block_bytes), np.uint8)
+    if kind == Type.IQ1_M:  # its scale is in pieces, and these have the sign and the exponent
+        blocks[:, 55] = blocks[:, 55] & 15 | 0x20
+        blocks[:, 53] &= 0x3F
     for offset, scale in _RANDOM_SCALES[kind].items():
         blocks[:, offset : offset + 2] = (scale * rng.uniform(0.5, 1.5, (len(blocks), 1))).astype("<f2").view(np.uint8)
     return blocks.reshape(len(values), -1)

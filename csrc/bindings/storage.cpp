@@ -1,4 +1,5 @@
 // Packed weights and the KV cache.
+#include "../formats/codebook.h"
 #include "../kv_store.h"
 #include "../matrix.h"
 #include "common.h"
@@ -13,6 +14,9 @@ void bind_storage(nb::module_& module) {
     stored_types[kFormats[index].stored_name] = kFormats[index].name;
   }
   module.attr("STORED_TYPES") = stored_types;
+  module.def("set_codebook", [](Format format, const Vector<const int8_t>& values) {
+    set_codebook(format, values.data(), values.size());
+  });
 
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>())

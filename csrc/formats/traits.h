@@ -1,53 +1,102 @@
-// The weight formats. A new one is a name in `Format`, a row of `kFormats`, and the reader that the row names.
+// The weight formats. A new one is a name in `Format`, a row of `kFormats`, and a reader in gguf_blocks.h.
 #pragma once
 
-#include "levels.h"
+#include "../layout.h"
 
 namespace forerun {
 
-enum class Format { f32, f16, bf16, q8, q4, q5, q4k, q5k, q6k };
+// clang-format off
+enum class Format {
+  f32, f16, bf16, q8, q4, q5, q4k, q5k, q6k, q4_1, q5_1, q2k, q3k, mxfp4,
+  iq4_nl, iq4_xs, iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_s, iq1_m
+};
+// clang-format on
 
-// How an integer level becomes a weight.
+// How the stored bits become integer levels.
+enum class Coding {
+  floats,  // they do not
+  plain,   // they are the levels
+  table,   // each four index a table of sixteen levels
+  grid,    // a few weights together index a codebook, and may have a sign each
+};
+
+// What a level is multiplied by. A superblock has a float16 scale, and each of its blocks a factor.
 enum class Scaling {
-  none,                     // the weights are floats
-  block,                    // level * the block's float16 scale
-  superblock_with_minimum,  // level * scale * the block's first byte - minimum * its second byte
-  superblock_by_halves,     // level * scale * a signed byte for each half of the block
+  none,
+  float16,        // one for the block
+  exponent,       // a power of two for the block
+  byte_factor,    // the superblock's scale times a signed byte
+  nibble_factor,  // the superblock's scale times a nibble
+  odd_factor,     // the superblock's scale times 2 * nibble + 1, times `factor_unit`
 };
 
 struct FormatTraits {
   const char* name;
   const char* stored_name;  // the type in a checkpoint whose values it holds unchanged
-  int bits;
+  int bits;                 // for each weight, without the side bytes
+  int stored_bytes = 0;     // of a GGUF block or superblock
+  Coding coding = Coding::floats;
   Scaling scaling = Scaling::none;
-  int level_bias = 0;    // what a stored level stands above its value
-  int stored_bytes = 0;  // of a GGUF block or superblock
-  Levels (*read)(const uint8_t* unit, int part) = nullptr;
-  Levels (*quantise)(const float* values) = nullptr;  // null if the format only comes from a file
+  int side_bytes = 0;     // for each channel of a block: its scales or factors, and any bits of indices left over
+  int largest_level = 0;  // in magnitude
+  int level_bias = 0;     // what a level is raised by, to be unsigned
+  int features = 0;
+  int grid_width = 0;  // weights in an entry of the codebook
+  int index_bits = 0;  // of an index into the codebook
+  float factor_unit = 1;
 };
 
+constexpr int kHalves = 1;   // each half of a block has its own factor
+constexpr int kMinimum = 2;  // a minimum, scaled in the same way, is taken from every weight
+constexpr int kSigns = 4;    // a grid's weights have a sign each
+
+// clang-format off
 constexpr FormatTraits kFormats[] = {
-    {"f32", "f32", 32},
-    {"f16", "f16", 16},
-    {"bf16", "bf16", 16},
-    {"q8", "q8_0", 8, Scaling::block, 0, 34, read_q8_0, quantise_q8},
-    {"q4", "q4_0", 4, Scaling::block, 8, 18, read_q4_0, quantise_q4},
-    {"q5", "q5_0", 5, Scaling::block, 16, 22, read_q5_0},
-    {"q4k", "q4_k", 4, Scaling::superblock_with_minimum, 0, 144, read_q4_k},
-    {"q5k", "q5_k", 5, Scaling::superblock_with_minimum, 0, 176, read_q5_k},
-    {"q6k", "q6_k", 6, Scaling::superblock_by_halves, 32, 210, read_q6_k},
+  {"f32",     "f32",    32},
+  {"f16",     "f16",    16},
+  {"bf16",    "bf16",   16},
+  // name     stored  bits bytes coding         scaling              side largest bias features      width index unit
+  {"q8",      "q8_0",    8,  34, Coding::plain, Scaling::float16,       2, 128,  0},
+  {"q4",      "q4_0",    4,  18, Coding::plain, Scaling::float16,       2,   8,  8},
+  {"q5",      "q5_0",    5,  22, Coding::plain, Scaling::float16,       2,  16, 16},
+  {"q4k",     "q4_k",    4, 144, Coding::plain, Scaling::byte_factor,   2,  15,  0, kMinimum},
+  {"q5k",     "q5_k",    5, 176, Coding::plain, Scaling::byte_factor,   2,  31,  0, kMinimum},
+  {"q6k",     "q6_k",    6, 210, Coding::plain, Scaling::byte_factor,   2,  32, 32, kHalves},
+  {"q4_1",    "q4_1",    4,  20, Coding::plain, Scaling::float16,       4,  15,  0, kMinimum},
+  {"q5_1",    "q5_1",    5,  24, Coding::plain, Scaling::float16,       4,  31,  0, kMinimum},
+  {"q2k",     "q2_k",    2,  84, Coding::plain, Scaling::nibble_factor, 2,   3,  0, kHalves | kMinimum},
+  {"q3k",     "q3_k",    3, 110, Coding::plain, Scaling::byte_factor,   2,   4,  4, kHalves},
+  {"mxfp4",   "mxfp4",   4,  17, Coding::table, Scaling::exponent,      1,  12, 12},
+  {"iq4_nl",  "iq4_nl",  4,  18, Coding::table, Scaling::float16,       2, 128,  0},
+  {"iq4_xs",  "iq4_xs",  4, 136, Coding::table, Scaling::byte_factor,   1, 128,  0},
+  {"iq3_s",   "iq3_s",   3, 110, Coding::grid,  Scaling::odd_factor,    2,  15, 15, kSigns,           4,  9, 1},
+  {"iq3_xxs", "iq3_xxs", 3,  98, Coding::grid,  Scaling::odd_factor,    0,  62, 62, kSigns,           4,  8, 0.25},
+  {"iq2_s",   "iq2_s",   2,  82, Coding::grid,  Scaling::odd_factor,    2,  43, 43, kSigns | kHalves, 8, 10, 0.125},
+  {"iq2_xs",  "iq2_xs",  2,  74, Coding::grid,  Scaling::odd_factor,    1,  43, 43, kSigns | kHalves, 8,  9, 0.125},
+  {"iq2_xxs", "iq2_xxs", 2,  66, Coding::grid,  Scaling::odd_factor,    0,  43, 43, kSigns,           8,  8, 0.125},
+  {"iq1_s",   "iq1_s",   1,  50, Coding::grid,  Scaling::odd_factor,    2,   9,  9, 0,                8, 12, 0.125},
+  {"iq1_m",   "iq1_m",   1,  56, Coding::grid,  Scaling::odd_factor,    3,   9,  9, kHalves,          8, 12, 0.125},
 };
+// clang-format on
 constexpr int kFormatCount = sizeof kFormats / sizeof kFormats[0];
 
 static constexpr const FormatTraits& traits(Format format) { return kFormats[int(format)]; }
 static constexpr int bits_of(Format format) { return traits(format).bits; }
-static constexpr bool is_quantised(Format format) { return traits(format).scaling != Scaling::none; }
-static constexpr bool has_minimum(Format format) { return traits(format).scaling == Scaling::superblock_with_minimum; }
-static constexpr bool has_half_scales(Format format) { return traits(format).scaling == Scaling::superblock_by_halves; }
-static constexpr bool has_superblocks(Format format) { return has_minimum(format) || has_half_scales(format); }
+static constexpr bool is_quantised(Format format) { return traits(format).coding != Coding::floats; }
+static constexpr bool has_minimum(Format format) { return traits(format).features & kMinimum; }
+static constexpr bool has_half_scales(Format format) { return traits(format).features & kHalves; }
+static constexpr bool has_signs(Format format) { return traits(format).features & kSigns; }
+static constexpr bool has_superblocks(Format format) { return traits(format).scaling >= Scaling::byte_factor; }
+// Levels that span a whole byte stay signed, and all others are unsigned.
+static constexpr bool has_signed_levels(Format format) { return traits(format).largest_level == 128; }
 
+// Of a panel's block: the weights, an eighth of them, and the side bytes. Then of a panel's superblock: the scales.
 static constexpr size_t block_bytes(Format format) { return kPanel * kBlock * bits_of(format) / 8; }
 static constexpr size_t slice_bytes(Format format) { return block_bytes(format) / kPlanes; }
+static constexpr size_t side_bytes(Format format) { return kPanel * traits(format).side_bytes; }
+static constexpr size_t super_scale_bytes(Format format) {
+  return has_superblocks(format) ? (1 + has_minimum(format)) * kScaleBytes : 0;
+}
 
 // Otherwise a slice is not whole cache lines, and the matrix is always flat.
 static constexpr bool fits_planes(Format format) { return bits_of(format) % 4 == 0; }

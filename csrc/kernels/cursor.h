@@ -25,8 +25,9 @@ struct Cursor {
   size_t ahead_stride, line_step;
   bool near;
 
+  // Unless it is inlined, GCC takes a function that only prefetches to do nothing, and drops it.
   template <int Lines>
-  void prefetch(int plane) const {
+  FORERUN_INLINE_METHOD void prefetch(int plane) const {
     const uintptr_t first = ahead + plane * ahead_stride;
     if (near) {
       FORERUN_UNROLL for (int line = 0; line < Lines; ++line)

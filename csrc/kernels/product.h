@@ -1,4 +1,4 @@
-// Matrix products: lays the inputs out in tiles, and walks tiles over panels.
+// Matrix products: walks tiles over panels.
 #pragma once
 
 // In each plane. Further ahead, software prefetches only get in the hardware prefetcher's way.
@@ -7,66 +7,6 @@ constexpr size_t kPrefetchDistance = 1024, kFlatPrefetchDistance = 2048;
 constexpr int kLongStretch = 16;
 // With few rows memory is still the limit, and a short stretch keeps the prefetches near.
 constexpr int kShortStretch = 4, kFewRows = 16;
-
-// Splits rows evenly, since a small last tile would run at a fraction of the rate.
-struct Tiling {
-  int rows, count;
-
-  explicit Tiling(const Product& product)
-      : rows(product.rows), count(divide_up(product.rows, most_tile_rows(product.format))) {}
-  int first_row(int tile) const { return unsigned(tile) * rows / count; }
-  int size(int tile) const { return first_row(tile + 1) - first_row(tile); }
-  int tile_of(int row) const { return (unsigned(row + 1) * count - 1) / rows; }
-};
-
-static void* staged_inputs(const Product& product, const Tiling& tiling, int tile, int block, int row = 0) {
-  const size_t index = size_t(tiling.first_row(tile)) * product.blocks + size_t(block) * tiling.size(tile) + row;
-  return (uint8_t*)product.inputs + index * (is_quantised(product.format) ? sizeof(ByteBlock) : kBlock * 4);
-}
-
-FORERUN_INLINE void quantise_block(const float* values, int bias, bool halves, ByteBlock* out) {
-  Floats x[kPanelVectors];
-  Ints magnitudes[kPanelVectors], rounded[kPanelVectors];
-  FORERUN_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    x[v] = load<Floats>(values + v * kLanes);
-    magnitudes[v] = (Ints)x[v] & 0x7fffffff;
-  }
-  // Compared as integers, a NaN wins and so reaches the scale.
-  const float largest = __builtin_bit_cast(float, fold<kBlock, int32_t>(magnitudes, kLarger));
-  const float inverse = largest > 1e-30f ? 127.f / largest : 0.f;
-  FORERUN_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
-    rounded[v] = (Ints)((Words)(x[v] * inverse + kRounder) << 24) >> 24;
-    store(out->values + v * kLanes, __builtin_convertvector(rounded[v], Bytes));
-  }
-  out->scale = largest / 127.f;
-  const int32_t sum = fold<kBlock, int32_t>(rounded, kAdd),
-                first = halves ? fold<kBlock / 2, int32_t>(rounded, kAdd) : sum;
-  out->minus_sum = float(-sum) * out->scale;
-  out->offsets[0] = -bias * first;
-  out->offsets[1] = -bias * (sum - first);
-}
-
-static void stage_row(const Product& product, int row, const float* values, int count) {
-  const Tiling tiling(product);
-  const int tile = tiling.tile_of(row);
-  const size_t step = tiling.size(tile);
-  void* out = staged_inputs(product, tiling, tile, 0, row - tiling.first_row(tile));
-  const bool is_integer = is_quantised(product.format), by_halves = has_half_scales(product.format);
-  const int bias = bits_of(product.format) == 8 ? ByteDot::kBias : traits(product.format).level_bias;
-  const auto stage_block = [&](int block, const float* inputs) {
-    if (is_integer)
-      quantise_block(inputs, bias, by_halves, (ByteBlock*)out + block * step);
-    else
-      __builtin_memcpy((float*)out + block * step * kBlock, inputs, kBlock * sizeof(float));
-  };
-  // What lies past the last input belongs to another value, so a last block that is not full is padded with zeros.
-  const int whole_blocks = count / kBlock;
-  float padded[kBlock] = {};
-  __builtin_memcpy(padded, values + whole_blocks * kBlock, count % kBlock * sizeof(float));
-  for (int block = 0; block < product.blocks; ++block)
-    stage_block(block, block < whole_blocks ? values + block * kBlock : padded);
-}
 
 // The panels to compute are counted from 0; this gives one's place in the matrix.
 static size_t place_of(const Product& product, int panel) {
@@ -132,10 +72,77 @@ static void multiply_in_stretches(const Product& product, int first_panel, int l
   }
 }
 
+FORERUN_INLINE void prefetch_lines(uintptr_t first, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch((const void*)(first + at), 0, 2);
+}
+
+// Of the matrix's blocks from `index` on.
+FORERUN_INLINE void prefetch_blocks(const Product& product, size_t index, size_t count) {
+  const Format format = product.format;
+  const uintptr_t weights = uintptr_t(product.weights) + index * product.block_stride;
+  for (int plane = 0; plane < (product.flat ? 1 : kPlanes); ++plane)
+    prefetch_lines(weights + plane * product.plane_stride, count * product.block_stride);
+  prefetch_lines(uintptr_t(product.scales) + index * side_bytes(format), count * side_bytes(format));
+  prefetch_lines(uintptr_t(product.super_scales) + index / kSuperblock * super_scale_bytes(format),
+                 super_scale_bytes(format));
+}
+
+struct Unpacking {
+  void (*unpack)(const Tile& tile, void* to);
+  TileKernel (*kernel)(int rows);
+  int most_blocks;
+};
+
+// A stretch of a panel is unpacked once, and the tiles take turns on that. Between them the next one is prefetched.
+static void multiply_unpacked(const Product& product, int first_panel, int last_panel) {
+  const Unpacking unpacking = with_format(product.format, []<Format F>() -> Unpacking {
+    if constexpr (most_rows_in_place(F) < INT32_MAX)
+      return {unpack_blocks<F>, unpacked_tile_kernel<arithmetic_of(F)>, kUnpackedBlocks<F>};
+    return {};
+  });
+  const Tiling tiling(product);
+  const int stretch = divide_up(product.blocks, divide_up(product.blocks, unpacking.most_blocks));
+  const int share = divide_up(stretch, tiling.count + 1);
+  alignas(kLine) uint8_t unpacked[kUnpackedBytes];
+  for (int panel = first_panel; panel < last_panel; ++panel) {
+    for (int block = 0; block < product.blocks; block += stretch) {
+      Tile tile = tile_at(product, panel, block, 0);
+      tile.blocks = smaller(stretch, product.blocks - block);
+      const bool is_last = block + tile.blocks == product.blocks;
+      const size_t next = is_last ? block_index(product, panel + 1, 0) : tile.first_block + tile.blocks;
+      prefetch_blocks(product, next, share);
+      unpacking.unpack(tile, unpacked);
+      tile.weights = unpacked;
+      for (int index = 0; index < tiling.count; ++index) {
+        const int prefetched = (index + 1) * share;
+        if (prefetched < stretch) prefetch_blocks(product, next + prefetched, smaller(share, stretch - prefetched));
+        tile.inputs = staged_inputs(product, tiling, index, block);
+        unpacking.kernel(tiling.size(index))(tile);
+        tile.out += tiling.size(index) * product.out_stride;
+      }
+    }
+  }
+}
+
 static void multiply(const Product& product, int first_panel, int last_panel) {
+  if (product.rows > most_rows_in_place(product.format)) return multiply_unpacked(product, first_panel, last_panel);
   const bool whole_width = kTileVectors == kPanelVectors || product.rows <= (is_quantised(product.format) ? 1 : 2);
   if (whole_width && product.rows <= most_tile_rows(product.format))
     multiply_streaming(product, first_panel, last_panel);
   else
     multiply_in_stretches(product, first_panel, last_panel);
+}
+
+static void dequantise(const Product& product, int channel, float* out) {
+  Tile tile{};
+  tile.first_block = size_t(channel / kPanel) * product.blocks;
+  tile.blocks = product.blocks;
+  tile.weights = product.weights + tile.first_block * product.block_stride;
+  tile.plane_stride = product.plane_stride;
+  tile.block_stride = product.block_stride;
+  tile.scales = product.scales;
+  tile.super_scales = product.super_scales;
+  with_format(product.format, [&]<Format F>() {
+    if constexpr (is_quantised(F)) dequantise_blocks<F>(tile, channel % kPanel, out);
+  });
 }

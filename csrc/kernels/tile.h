@@ -2,6 +2,24 @@
 // Each output is one chain of fused multiply-adds in input order, so it cannot depend on the tile's shape.
 #pragma once
 
+template <int Rows, int Vectors>
+FORERUN_INLINE void begin_sums(Floats (&sums)[Rows][Vectors], const Tile& tile, int channel) {
+  FORERUN_UNROLL for (int r = 0; r < Rows; ++r) {
+    const float* out = tile.out + r * tile.out_stride + channel;
+    FORERUN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] =
+        tile.resume ? load<Floats>(out + v * kLanes) : Floats{};
+  }
+}
+
+template <int Rows, int Vectors>
+FORERUN_INLINE void store_sums(const Floats (&sums)[Rows][Vectors], const Tile& tile, int channel) {
+  FORERUN_UNROLL for (int r = 0; r < Rows; ++r) {
+    float* out = tile.out + r * tile.out_stride + channel;
+    FORERUN_UNROLL for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[r][v]);
+  }
+}
+
+// Reads the weights where they lie in the matrix.
 template <Format F, int Rows>
 static void run_tile(const Tile& tile) {
   // One or two rows take the panel's whole width, for enough independent chains to hide their latency.
@@ -13,38 +31,35 @@ static void run_tile(const Tile& tile) {
   const size_t advance = tile.flat ? kPlanes * pace : pace;
   _Pragma("GCC unroll 1") for (int channel = 0; channel < kPanel; channel += vectors * kLanes) {
     Floats sums[Rows][vectors];
-    FORERUN_UNROLL for (int r = 0; r < Rows; ++r) {
-      const float* out = tile.out + r * tile.out_stride + channel;
-      FORERUN_UNROLL for (int v = 0; v < vectors; ++v) {
-        sums[r][v] = tile.resume ? load<Floats>(out + v * kLanes) : Floats{};
-      }
-    }
+    begin_sums(sums, tile, channel);
     cursor.weights = tile.weights;
     for (size_t block = 0; block < size_t(tile.blocks); ++block) {
-      const ByteBlock* bytes = (const ByteBlock*)tile.inputs + block * Rows;
       if constexpr (is_quantised(F)) {
-        const size_t index = tile.first_block + block;
-        const uint8_t* scales = tile.scales + index * kScaleBytes;
-        const uint8_t* supers =
-            has_superblocks(F) ? tile.super_scales + index / kSuperblock * 2 * kScaleBytes : nullptr;
-        if constexpr (has_superblocks(F))
-          __builtin_prefetch((const void*)(uintptr_t(supers) + (8 + index % 2) * kScaleBytes), 0, 2);
-        if constexpr (bits_of(F) == 8)
-          add_integer_block<F, ByteDot>(sums, cursor, scales, supers, channel, bytes);
-        else if constexpr (bits_of(F) == 4)
-          add_integer_block<F, NibbleDot>(sums, cursor, scales, supers, channel, bytes);
-        else
-          add_integer_block<F, LevelDot>(sums, cursor, scales, supers, channel, bytes);
+        const PackedBlock<F> packed(tile, block);
+        packed.prefetch_scales(block);
+        add_integer_block(sums, packed, channel, (const ByteBlock*)tile.inputs + block * Rows,
+                          [&](int group) FORERUN_INLINE_LAMBDA { cursor.prefetch<kLinesPerSweep<F, vectors>>(group); });
       } else {
         add_float_block<F>(sums, cursor, channel, (const float*)tile.inputs + block * Rows * kBlock);
       }
       cursor.weights += tile.block_stride;
       cursor.ahead += advance;
     }
-    FORERUN_UNROLL for (int r = 0; r < Rows; ++r) {
-      float* out = tile.out + r * tile.out_stride + channel;
-      FORERUN_UNROLL for (int v = 0; v < vectors; ++v) store(out + v * kLanes, sums[r][v]);
-    }
+    store_sums(sums, tile, channel);
+  }
+}
+
+// The tile's weights are unpacked blocks.
+template <Arithmetic A, int Rows>
+static void run_unpacked_tile(const Tile& tile) {
+  const UnpackedBlock<A>* blocks = (const UnpackedBlock<A>*)tile.weights;
+  for (int first = 0; first < kPanelVectors; first += kTileVectors) {
+    asm("" : "+r"(first));  // GCC would unroll this loop in spite of a pragma, for twice the code
+    Floats sums[Rows][kTileVectors];
+    begin_sums(sums, tile, first * kLanes);
+    for (size_t block = 0; block < size_t(tile.blocks); ++block)
+      add_integer_block(sums, blocks[block], first * kLanes, (const ByteBlock*)tile.inputs + block * Rows, [](int) {});
+    store_sums(sums, tile, first * kLanes);
   }
 }
 
@@ -52,13 +67,32 @@ using TileKernel = void (*)(const Tile&);
 
 static constexpr int most_tile_rows(Format format) { return is_quantised(format) ? kByteTileRows : kFloatTileRows; }
 
-template <Format F, int Most = most_tile_rows(F)>
-FORERUN_INLINE TileKernel tile_kernel_of(int rows) {
+// A product of more rows than this unpacks its weights first. Each format that reads them in place needs its own code
+// for every height of tile, so the rarer ones do that for one row only.
+static constexpr int most_rows_in_place(Format format) {
+  if (!is_quantised(format)) return INT32_MAX;
+  if (format == Format::q8 && kMostRowsInPlace > 0) return INT32_MAX;  // there is nothing to unpack
+  const bool is_common = format <= Format::q6k || format == Format::mxfp4;
+  return is_common || kMostRowsInPlace == 0 ? kMostRowsInPlace : 1;
+}
+
+// Calls a generic lambda with the number of rows as its template argument.
+template <int Most, class Function>
+FORERUN_INLINE TileKernel with_rows(int rows, const Function& function) {
   if constexpr (Most > 1)
-    if (rows < Most) return tile_kernel_of<F, Most - 1>(rows);
-  return run_tile<F, Most>;
+    if (rows < Most) return with_rows<Most - 1>(rows, function);
+  if constexpr (Most > 0) return function.template operator()<Most>();
+  return nullptr;
 }
 
 static TileKernel tile_kernel(Format format, int rows) {
-  return with_format(format, [rows]<Format F>() { return tile_kernel_of<F>(rows); });
+  return with_format(format, [rows]<Format F>() {
+    constexpr int most = most_rows_in_place(F) < most_tile_rows(F) ? most_rows_in_place(F) : most_tile_rows(F);
+    return with_rows<most>(rows, []<int Rows>() { return run_tile<F, Rows>; });
+  });
+}
+
+template <Arithmetic A>
+static TileKernel unpacked_tile_kernel(int rows) {
+  return with_rows<kByteTileRows>(rows, []<int Rows>() { return run_unpacked_tile<A, Rows>; });
 }

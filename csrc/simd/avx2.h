@@ -11,8 +11,9 @@ constexpr int kLanes = 8;
 #include "vectors.h"
 
 constexpr int kTileVectors = 2;
-constexpr int kFloatTileRows = 6;  // 12 sums, 2 weights and an input
-constexpr int kByteTileRows = 4;   // 8 sums, 2 weights with their magnitudes, an input and temporaries
+constexpr int kFloatTileRows = 6;     // 12 sums, 2 weights and an input
+constexpr int kByteTileRows = 4;      // 8 sums, 2 weights with their magnitudes, an input and temporaries
+constexpr int kMostRowsInPlace = 12;  // from here on, unpacking once is the faster
 
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 // A full tile leaves no register to spare. It spills its sums if GCC reorders these, or keeps the mask in one.
@@ -26,7 +27,20 @@ FORERUN_INLINE Words upper_halves(Words pairs) {
 }
 
 FORERUN_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-FORERUN_INLINE Words load_shorts(const void* from) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from)); }
+FORERUN_INLINE Ints load_bytes(const void* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
+}
+FORERUN_INLINE void store_bytes(void* to, Ints values) {
+  const Ints low_bytes = (Ints)_mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+  store(to, low_bytes[0]);
+  store((uint8_t*)to + 4, low_bytes[4]);
+}
+FORERUN_INLINE Words look_up(const uint8_t* table, Words nibbles) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)nibbles);
+}
+FORERUN_INLINE Words gather_words(const uint32_t* table, Words indices) {
+  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)indices, 4);
+}
 FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -12,6 +12,7 @@ constexpr int kLanes = 4;
 constexpr int kTileVectors = 4;
 constexpr int kFloatTileRows = 3;
 constexpr int kByteTileRows = 2;
+constexpr int kMostRowsInPlace = 0;  // unpacking costs little beside these products, and saves much code
 
 static inline Floats fma(Floats a, Floats b, Floats c) {
   const auto lane = [&](int at) { return __builtin_fmaf(a[at], b[at], c[at]); };
@@ -27,28 +28,34 @@ static inline Floats load_halves(const void* from) {
   return values;
 }
 
-static inline Words load_shorts(const void* from) {
-  using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Shorts>(from), Words);
+static inline Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+
+static inline void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Bytes)); }
+
+__attribute__((noinline)) static Words look_up(const uint8_t* table, Words nibbles) {
+  uint8_t bytes[sizeof nibbles];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
+static inline Words gather_words(const uint32_t* table, Words at) {
+  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
 static inline void store_halves(void* to, Floats values) {
   for (int lane = 0; lane < kLanes; ++lane) store((uint8_t*)to + 2 * lane, to_f16(values[lane]));
 }
 
-struct ByteDot {
-  static constexpr int kBias = 0;
+struct ByteDot : BasicDot {
   static Ints prepare(Ints weights) { return weights; }
-  static Ints begin(int32_t offset) { return splat(offset); }
   static Ints add(Ints sums, Ints weights, Ints inputs) {
     for (int shift = 0; shift < 32; shift += 8)
       sums += ((Ints)((Words)weights << shift) >> 24) * ((Ints)((Words)inputs << shift) >> 24);
     return sums;
   }
-  static Ints end(Ints sums, int32_t) { return sums; }
 };
 
-using NibbleDot = ByteDot;
-using LevelDot = ByteDot;
+#include "whole_dots.h"
 
 }  // namespace forerun::portable

@@ -3,11 +3,14 @@
 #pragma once
 
 #define FORERUN_INLINE static inline __attribute__((always_inline))
+#define FORERUN_INLINE_METHOD inline __attribute__((always_inline))
+#define FORERUN_INLINE_LAMBDA __attribute__((always_inline))
 #define FORERUN_UNROLL _Pragma("GCC unroll 32")
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));  // one for each lane
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
@@ -38,3 +41,5 @@ template <class T>
 FORERUN_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
+
+#include "dots.h"

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "../dispatch.h"
+#include "../formats/codebook.h"
 #include "../graph.h"
 #include "../half.h"
 #include "../sampling.h"
@@ -146,10 +147,16 @@ void check_passes(Format format) {
 // Blocks of random bytes, small enough that every scale is finite, against the weights that they unpack to.
 void check_gguf_blocks(Format format) {
   constexpr int inputs = 5 * kSuperblock * kBlock, rows = 14;
+  std::vector<int8_t> codebook(codebook_size(format));
+  for (int8_t& value : codebook) value = int8_t(std::min(127, traits(format).largest_level) - generator() % 8);
+  if (!codebook.empty()) set_codebook(format, codebook.data(), codebook.size());
   Matrix matrix(std::make_shared<Arena>(Matrix::bytes_for(format, kVocabulary, inputs)), 0, format, kVocabulary, inputs,
                 generator() % 2);
   std::vector<uint8_t> blocks(kVocabulary * stored_bytes(format, inputs));
   for (size_t at = 0; at < blocks.size(); ++at) blocks[at] = generator() & (at % 2 ? 0xbf : 0xff);
+  // MXFP4's scale is a power of two, in a block's first byte.
+  if (format == Format::mxfp4)
+    for (size_t at = 0; at < blocks.size(); at += traits(format).stored_bytes) blocks[at] = 120 + blocks[at] % 8;
   matrix.pack(0, blocks, format);
   Graph graph(std::make_shared<Pool>(2), nullptr);
   const Columns embedded = new_buffer(graph, inputs);

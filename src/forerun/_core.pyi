@@ -19,6 +19,20 @@ class Format(enum.Enum):
     q4k = 6
     q5k = 7
     q6k = 8
+    q4_1 = 9
+    q5_1 = 10
+    q2k = 11
+    q3k = 12
+    mxfp4 = 13
+    iq4_nl = 14
+    iq4_xs = 15
+    iq3_s = 16
+    iq3_xxs = 17
+    iq2_s = 18
+    iq2_xs = 19
+    iq2_xxs = 20
+    iq1_s = 21
+    iq1_m = 22
 
 class Activation(enum.Enum):
     silu = 0
