@@ -17,8 +17,8 @@ constexpr int kGroups = 8;      // of four inputs in a block, since the instruct
 constexpr int kSuperblock = 8;  // blocks that share a float16 scale in GGUF's K types
 constexpr int kGroupBytes = kPanel * 4;
 
-// A block is eight slices. A flat matrix keeps them side by side, and any other deals them out to eight planes, which
-// are then read as eight streams. The side bytes of all blocks come next, and then the superblocks' scales.
+// A block is up to eight slices. A flat matrix keeps them side by side, and any other deals them out to planes, which
+// are then read as so many streams. The side bytes of all blocks come next, and then the superblocks' scales.
 constexpr int kPlanes = 8;
 constexpr size_t kScaleBytes = kPanel * sizeof(uint16_t);
 

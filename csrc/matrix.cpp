@@ -21,7 +21,7 @@ size_t count_blocks(int channels, int inputs) {
 size_t stride_for(Format format, size_t blocks) {
   constexpr size_t kShortestPadded = 256 * kLine, kPeriod = 16 * kLine;
   const size_t bytes = blocks * slice_bytes(format);
-  if (!fits_planes(format) || bytes < kShortestPadded) return bytes;
+  if (bytes < kShortestPadded) return bytes;
   return bytes + (kPeriod + 9 * kLine - bytes % kPeriod) % kPeriod;
 }
 
@@ -53,21 +53,17 @@ size_t Matrix::bytes_for(Format format, int channels, int inputs) {
   const size_t blocks = count_blocks(channels, inputs);
   require(!has_superblocks(format) || inputs % (kSuperblock * kBlock) == 0, "the inputs are not whole superblocks");
   const size_t super_scales = blocks / kSuperblock * super_scale_bytes(format);
-  return kPlanes * stride_for(format, blocks) + all_side_bytes(format, blocks) + super_scales;
+  return planes_of(format) * stride_for(format, blocks) + all_side_bytes(format, blocks) + super_scales;
 }
 
 Matrix::Matrix(std::shared_ptr<Arena> arena, size_t offset, Format format, int channels, int inputs, bool flat)
-    : arena_(std::move(arena)),
-      format_(format),
-      channels_(channels),
-      inputs_(inputs),
-      flat_(flat || !fits_planes(format)) {
+    : arena_(std::move(arena)), format_(format), channels_(channels), inputs_(inputs), flat_(flat) {
   require(arena_ && offset <= arena_->size() && bytes_for(format, channels, inputs) <= arena_->size() - offset,
           "the matrix does not fit its arena");
   require(!codebook_size(format) || codebooks[int(format)].is_set, "the format's codebook has not been set");
   data_ = arena_->data() + offset;
   const size_t stride = stride_for(format, count_blocks(channels, inputs));
-  scales_ = data_ + kPlanes * stride;
+  scales_ = data_ + planes_of(format) * stride;
   super_scales_ = scales_ + all_side_bytes(format, count_blocks(channels, inputs));
   plane_stride_ = flat_ ? slice_bytes(format) : stride;
   block_stride_ = flat_ ? block_bytes(format) : slice_bytes(format);

@@ -90,16 +90,16 @@ static constexpr bool has_superblocks(Format format) { return traits(format).sca
 // Levels that span a whole byte stay signed, and all others are unsigned.
 static constexpr bool has_signed_levels(Format format) { return traits(format).largest_level == 128; }
 
-// Of a panel's block: the weights, an eighth of them, and the side bytes. Then of a panel's superblock: the scales.
+// Where an eighth of a block is not whole cache lines, each of its words has a plane.
+static constexpr int planes_of(Format format) { return bits_of(format) % 4 == 0 ? kPlanes : bits_of(format); }
+
+// Of a panel's block: the weights, one plane's share, and the side bytes. Then of a panel's superblock: the scales.
 static constexpr size_t block_bytes(Format format) { return kPanel * kBlock * bits_of(format) / 8; }
-static constexpr size_t slice_bytes(Format format) { return block_bytes(format) / kPlanes; }
+static constexpr size_t slice_bytes(Format format) { return block_bytes(format) / planes_of(format); }
 static constexpr size_t side_bytes(Format format) { return kPanel * traits(format).side_bytes; }
 static constexpr size_t super_scale_bytes(Format format) {
   return has_superblocks(format) ? (1 + has_minimum(format)) * kScaleBytes : 0;
 }
-
-// Otherwise a slice is not whole cache lines, and the matrix is always flat.
-static constexpr bool fits_planes(Format format) { return bits_of(format) % 4 == 0; }
 
 // Of the first `inputs` weights of a row in a checkpoint, rounded down to whole blocks or superblocks if it has them.
 static constexpr size_t stored_bytes(Format format, size_t inputs) {

@@ -83,8 +83,7 @@ class PackedBlock {
   // Four bytes of each channel.
   FORERUN_INLINE_METHOD Words word(int index, int channel) const {
     const size_t at = channel * 4;
-    if constexpr (!fits_planes(F)) return load<Words>(weights_ + index * kGroupBytes + at);
-    constexpr int planes = bits_of(F) == 8 ? 1 : 2;
+    constexpr int planes = kGroupBytes / slice_bytes(F);
     const size_t plane = index * planes + (planes > 1 ? at / slice_bytes(F) : 0);
     return load<Words>(weights_ + plane * plane_stride_ + at % slice_bytes(F));
   }

@@ -2,7 +2,8 @@
 #pragma once
 
 // In each plane. Further ahead, software prefetches only get in the hardware prefetcher's way.
-constexpr size_t kPrefetchDistance = 1024, kFlatPrefetchDistance = 2048;
+constexpr size_t kPrefetchDistance = kLanes == 8 ? 512 : 1024;  // as measured on Zen 3 with AVX2, and on Ice Lake
+constexpr size_t kFlatPrefetchDistance = 2048;
 // 16 blocks of 12 float rows are 24 KiB, so a tile's inputs stay in the first-level cache from panel to panel.
 constexpr int kLongStretch = 16;
 // With few rows memory is still the limit, and a short stretch keeps the prefetches near.
@@ -63,7 +64,7 @@ static void multiply_in_stretches(const Product& product, int first_panel, int l
         tile.inputs = inputs;
         tile.blocks = blocks;
         tile.ahead = uintptr_t(product.weights) + next * product.block_stride +
-                     index * blocks * pace * (product.flat ? kPlanes : 1);
+                     index * blocks * pace * (product.flat ? planes_of(product.format) : 1);
         tile.pace = pace;
         tile.near = false;
         kernel(tile);
@@ -80,7 +81,7 @@ FORERUN_INLINE void prefetch_lines(uintptr_t first, size_t bytes) {
 FORERUN_INLINE void prefetch_blocks(const Product& product, size_t index, size_t count) {
   const Format format = product.format;
   const uintptr_t weights = uintptr_t(product.weights) + index * product.block_stride;
-  for (int plane = 0; plane < (product.flat ? 1 : kPlanes); ++plane)
+  for (int plane = 0; plane < (product.flat ? 1 : planes_of(format)); ++plane)
     prefetch_lines(weights + plane * product.plane_stride, count * product.block_stride);
   prefetch_lines(uintptr_t(product.scales) + index * side_bytes(format), count * side_bytes(format));
   prefetch_lines(uintptr_t(product.super_scales) + index / kSuperblock * super_scale_bytes(format),

@@ -25,10 +25,14 @@ static void run_tile(const Tile& tile) {
   // One or two rows take the panel's whole width, for enough independent chains to hide their latency.
   constexpr int vectors = Rows <= (is_quantised(F) ? 1 : 2) ? kPanelVectors : kTileVectors;
   const size_t pace = tile.pace * vectors / kPanelVectors;
-  Cursor cursor{
-      nullptr,  tile.plane_stride, tile.ahead, tile.flat ? pace : tile.plane_stride, pace / kLinesPerSweep<F, vectors>,
-      tile.near};
-  const size_t advance = tile.flat ? kPlanes * pace : pace;
+  // Only a tile of the whole width streams its weights, so the others need no branch on `near`.
+  Cursor cursor{nullptr,
+                tile.plane_stride,
+                tile.ahead,
+                tile.flat ? pace : tile.plane_stride,
+                pace / kLinesPerSweep<F, vectors>,
+                vectors == kPanelVectors && tile.near};
+  const size_t advance = tile.flat ? planes_of(F) * pace : pace;
   _Pragma("GCC unroll 1") for (int channel = 0; channel < kPanel; channel += vectors * kLanes) {
     Floats sums[Rows][vectors];
     begin_sums(sums, tile, channel);
@@ -38,7 +42,9 @@ static void run_tile(const Tile& tile) {
         const PackedBlock<F> packed(tile, block);
         packed.prefetch_scales(block);
         add_integer_block(sums, packed, channel, (const ByteBlock*)tile.inputs + block * Rows,
-                          [&](int group) FORERUN_INLINE_LAMBDA { cursor.prefetch<kLinesPerSweep<F, vectors>>(group); });
+                          [&](int group) FORERUN_INLINE_LAMBDA {
+                            if (group < planes_of(F)) cursor.prefetch<kLinesPerSweep<F, vectors>>(group);
+                          });
       } else {
         add_float_block<F>(sums, cursor, channel, (const float*)tile.inputs + block * Rows * kBlock);
       }

@@ -13,7 +13,7 @@ constexpr int kLanes = 8;
 constexpr int kTileVectors = 2;
 constexpr int kFloatTileRows = 6;     // 12 sums, 2 weights and an input
 constexpr int kByteTileRows = 4;      // 8 sums, 2 weights with their magnitudes, an input and temporaries
-constexpr int kMostRowsInPlace = 12;  // from here on, unpacking once is the faster
+constexpr int kMostRowsInPlace = 12;  // with more, unpacking once is faster
 
 FORERUN_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 // A full tile leaves no register to spare. It spills its sums if GCC reorders these, or keeps the mask in one.
