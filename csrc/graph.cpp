@@ -135,6 +135,37 @@ void Graph::gelu(Columns in, Columns out) {
   append([=](Pass& pass) { ops::exact_gelu(pass, at(pass, in), at(pass, out)); });
 }
 
+void Graph::apply(Function function, Columns in, Columns out) {
+  check_same_width(in, out);
+  append([=](Pass& pass) { ops::apply(pass, function, at(pass, in), at(pass, out)); });
+}
+
+void Graph::clamp(Columns in, float low, float high, Columns out) {
+  check_same_width(in, out);
+  append([=](Pass& pass) { ops::clamp(pass, at(pass, in), low, high, at(pass, out)); });
+}
+
+void Graph::repeat(Columns in, Columns out) {
+  require(check(out) % check(in) == 0, "the output is not whole runs");
+  append([=](Pass& pass) { ops::repeat(pass, at(pass, in), at(pass, out)); });
+}
+
+void Graph::sum_runs(Columns in, Columns out) {
+  require(check(in) % check(out) == 0, "the input is not whole runs");
+  append([=](Pass& pass) { ops::sum_runs(pass, at(pass, in), at(pass, out)); });
+}
+
+void Graph::constant(std::vector<float> values, Columns out) {
+  require(values.size() == size_t(check(out)), "the values do not match their output");
+  append([=](Pass& pass) { ops::copy(pass, {const_cast<float*>(values.data()), out.width, 0}, at(pass, out)); });
+}
+
+void Graph::positions(Columns out) {
+  require(check(out) == 1, "a position is one column");
+  use_segments();
+  append([=](Pass& pass) { ops::positions(pass, at(pass, out)); });
+}
+
 void Graph::apply_rope(Columns heads, int head_dim, int rope) {
   require(rope >= 0 && size_t(rope) < ropes_.size(), "there is no such RoPE");
   require(head_dim >= 1 && check(heads) % head_dim == 0, "the columns are not whole heads");
@@ -150,13 +181,20 @@ void Graph::write_kv(int layer, Columns keys, Columns values) {
   append([=](Pass& pass) { ops::write_kv(pass, layer, at(pass, keys), at(pass, values)); });
 }
 
-void Graph::attend(int layer, Columns queries, const Scoring& scoring, Columns out) {
+void Graph::attend(int layer, Columns queries, const Scoring& scoring, Columns out, std::optional<Columns> sinks,
+                   std::optional<Columns> bias) {
   const KvLayer shape = use_kv(layer);
   check_same_width(queries, out);
   require(queries.width % (shape.heads * shape.head_dim) == 0, "query heads must be a multiple of KV heads");
   require(queries.width / shape.head_dim <= kMostHeads, "there are too many query heads");
   require(scoring.window >= 0, "the window is negative");
-  append([=](Pass& pass) { ops::attend(pass, layer, at(pass, queries), scoring, at(pass, out)); });
+  const int heads = queries.width / shape.head_dim;
+  require((!sinks || check(*sinks) == heads) && (!bias || check(*bias) % heads == 0),
+          "the sinks or the bias do not match the heads");
+  append([=](Pass& pass) {
+    const ScoreTerms terms{sinks ? at(pass, *sinks) : Buffer{}, bias ? at(pass, *bias) : Buffer{}};
+    ops::attend(pass, layer, at(pass, queries), scoring, terms, at(pass, out));
+  });
 }
 
 void Graph::keep_outputs(std::vector<int> buffers) {

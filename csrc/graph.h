@@ -6,7 +6,8 @@
 #include <optional>
 #include <span>
 
-#include "ops/ops.h"
+#include "ops/grouped.h"
+#include "ops/recurrent.h"
 
 namespace forerun {
 
@@ -24,7 +25,8 @@ struct Call {
   std::vector<int> taps = {};    // the stages after which the hidden state is read, rising
   // If it is not empty it marks tokens, and panels of the head that hold none give minus infinity.
   std::span<const bool> wanted = {};
-  std::function<void()> poll = nullptr;  // called between ops; it may throw to abandon the pass
+  std::vector<Recurrence> recurrences = {};  // one for each segment, if a recurrent layer runs
+  std::function<void()> poll = nullptr;      // called between ops; it may throw to abandon the pass
 };
 
 struct Floats2d {
@@ -35,9 +37,10 @@ struct Floats2d {
 };
 
 struct Results {
-  Floats2d logits;  // of the output rows, as wide as whole panels
-  Floats2d state;   // likewise, if the graph has such an output
-  Floats2d taps;    // every row of the pass, for each tap in turn
+  Floats2d logits;           // of the output rows, as wide as whole panels
+  Floats2d state;            // likewise, if the graph has such an output
+  Floats2d taps;             // every row of the pass, for each tap in turn
+  int64_t experts_read = 0;  // summed over the layers
 };
 
 class Graph {
@@ -50,7 +53,7 @@ class Graph {
   // Begins the next stage. A pass runs or skips a stage's ops together.
   void stage();
 
-  // See ops/ops.h for what these compute.
+  // See the headers in ops/ for what these compute.
   void input(Columns out);
   void embed(const Matrix& table, Columns out);
   void linear(const Matrix& matrix, Columns in, Columns out);
@@ -63,9 +66,21 @@ class Graph {
   void glu(Activation activation, Columns gates, Columns values, Columns out);
   void silu(Columns in, Columns out);
   void gelu(Columns in, Columns out);
+  void apply(Function function, Columns in, Columns out);
+  void clamp(Columns in, float low, float high, Columns out);
+  void repeat(Columns in, Columns out);
+  void sum_runs(Columns in, Columns out);
+  void constant(std::vector<float> values, Columns out);
+  void positions(Columns out);
   void apply_rope(Columns heads, int head_dim, int rope);
   void write_kv(int layer, Columns keys, Columns values);
-  void attend(int layer, Columns queries, const Scoring& scoring, Columns out);
+  void attend(int layer, Columns queries, const Scoring& scoring, Columns out, std::optional<Columns> sinks = {},
+              std::optional<Columns> bias = {});
+  void experts(Experts experts, Columns in, Columns router_logits, Columns out);
+  void linear_by_head(const Matrix& matrix, int groups, Columns in, Columns out);
+  void conv(Convolution convolution, StateSlot slot, Columns in, Columns out);
+  void scan(const Scan& scan, StateSlot slot, Columns queries, Columns keys, Columns values, Columns decays,
+            Columns rates, Columns out);
   // From here on only the output rows are computed, and only these buffers keep their contents.
   void keep_outputs(std::vector<int> buffers);
 
@@ -73,13 +88,15 @@ class Graph {
   void output_state(Columns state);
   void output_logits(const Matrix& head, Columns in, float scale, float cap);
 
-  // No op can be added after the first pass. Committed slots of the KV cache are never written.
+  // No op can be added after the first pass. Committed slots of the KV cache are never written, nor is the
+  // source of a recurrence.
   Results run(const Call& call);
 
  private:
   struct Stage {
     std::vector<std::function<void(Pass&)>> ops;
     bool uses_kv = false;
+    bool uses_state = false;
     bool needs_segments = false;
   };
   struct Head {
@@ -93,12 +110,14 @@ class Graph {
   void check_whole_blocks(Columns out) const;
   void check_changeable() const;
   KvLayer use_kv(int layer);
+  void use_state(const StateSlot& slot, size_t blocks, size_t block_floats, size_t log_floats);
   void use_segments();
   void append(std::function<void(Pass&)> op);
 
   std::vector<int> checked_stages(const Call& call) const;
   int checked_rows(const Call& call, const std::vector<int>& stages, const Batch& batch,
                    const std::vector<Columns>& inputs) const;
+  std::vector<Walk> checked_walks(const Call& call) const;
   void lay_out_buffers(Pass& pass) const;
   void write_outputs(Pass& pass, const Call& call, Results& results) const;
 
@@ -111,6 +130,7 @@ class Graph {
   std::optional<int> narrowing_stage_;  // that has `keep_outputs`
   std::optional<Columns> state_;
   std::optional<Head> head_;
+  StateSize state_size_;
   int vocabulary_ = kLargestSize;
   std::atomic<bool> has_run_{false};
 };

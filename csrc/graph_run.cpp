@@ -14,9 +14,6 @@ bool rises(const std::vector<int>& numbers) {
   return std::adjacent_find(numbers.begin(), numbers.end(), std::greater_equal()) == numbers.end();
 }
 
-// The extra line keeps the rows of a tile out of each other's cache sets.
-size_t stride_for(int width) { return round_up(width, kBlock) + kLine / sizeof(float); }
-
 std::vector<int32_t> panels_holding(std::span<const bool> wanted) {
   std::vector<int32_t> panels;
   for (size_t first = 0; first < wanted.size(); first += kPanel) {
@@ -63,13 +60,25 @@ int Graph::checked_rows(const Call& call, const std::vector<int>& stages, const 
   return int(rows);
 }
 
+std::vector<Walk> Graph::checked_walks(const Call& call) const {
+  require(call.recurrences.size() == call.segments.size(), "each segment needs a recurrence");
+  std::vector<Walk> walks;
+  int first_row = 0;
+  for (size_t index = 0; index < call.segments.size(); ++index) {
+    const int rows = int(call.segments[index].tokens.size());
+    walks.emplace_back(call.recurrences[index], first_row, rows, state_size_, *store_);
+    first_row += rows;
+  }
+  return walks;
+}
+
 void Graph::lay_out_buffers(Pass& pass) const {
   size_t row_floats = 0;
-  for (int width : widths_) row_floats += stride_for(width);
+  for (int width : widths_) row_floats += row_stride(width);
   float* memory = pool_->activations.floats(pass.rows * row_floats);
   for (int width : widths_) {
-    pass.buffers.push_back({memory, width, stride_for(width)});
-    memory += pass.rows * stride_for(width);
+    pass.buffers.push_back({memory, width, row_stride(width)});
+    memory += pass.rows * row_stride(width);
   }
 }
 
@@ -106,6 +115,8 @@ Results Graph::run(const Call& call) {
   const std::lock_guard lock(pool_->turn);
   Pass pass{active_kernels(), *pool_, store_.get(), batch, rows};
   pass.keeps_every_row = narrowing_stage_ && !call.taps.empty() && call.taps.back() >= *narrowing_stage_;
+  if (std::any_of(stages.begin(), stages.end(), [&](int stage) { return stages_[stage].uses_state; }))
+    pass.walks = checked_walks(call);
   lay_out_buffers(pass);
   if (!call.segments.empty())
     for (const Rope& rope : ropes_) pass.rope_tables.push_back(ops::rope_table(pass, rope));
@@ -128,6 +139,7 @@ Results Graph::run(const Call& call) {
     }
   }
   write_outputs(pass, call, results);
+  results.experts_read = pass.experts_read;
   return results;
 }
 

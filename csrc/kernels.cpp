@@ -19,14 +19,16 @@ namespace forerun::FORERUN_ISA {
 #include "kernels/staging.h"
 #include "kernels/product.h"
 #include "kernels/attention.h"
+#include "kernels/functions.h"
+#include "kernels/scan.h"
 #include "kernels/noise.h"
 #include "kernels/probes.h"
 // clang-format on
 
 static_assert(kFloatTileRows <= kMostTileRows);
 
-extern const Kernels kernels = {FORERUN_ISA_NAME, kFloatTileRows, stage_row, multiply,    dequantise,
-                                attend,           narrow,         gate,      soft_cap,    take_logarithms,
-                                maximum,          sum_exp,        add_noise, read_memory, multiply_adds};
+extern const Kernels kernels = {FORERUN_ISA_NAME, kFloatTileRows, stage_row,     multiply,        dequantise, attend,
+                                narrow,           gate,           soft_cap,      take_logarithms, maximum,    sum_exp,
+                                add_noise,        read_memory,    multiply_adds, apply,           scan_step};
 
 }  // namespace forerun::FORERUN_ISA

@@ -18,6 +18,7 @@ struct Product {
   int rows;
   float* out;
   size_t out_stride;
+  int first_out_panel = 0;  // the panel whose channels go to the first columns of `out`
 };
 
 // One head of one row. It sees the slots below `prefix`, then those in `branch`: its ancestors in a tree, and itself.
@@ -27,6 +28,9 @@ struct Query {
   int prefix;
   const int32_t* branch;
   int branch_size;
+  float sink;         // a score with no value behind it, or minus infinity
+  const float* bias;  // added to the scores, by their distance back from the row
+  int bias_size;
 };
 
 // Queries that read the same head of the same sequence.
@@ -45,6 +49,19 @@ struct Attention {
   size_t quantised_page_blocks;
   int quantised_pages;  // the first so many are read from there
 };
+
+// One token's step of a strip of a recurrent state. See `Scan` in ops/recurrent.h.
+struct ScanStep {
+  const float* before;
+  float* after;  // it may be `before`, or null
+  const float *query, *key, *value;
+  float* out;  // null for a token that is replayed, which needs no query
+  float decay, rate;
+  int key_dim, width;
+  bool is_delta;
+};
+
+enum class Function { exp, log, softplus, sigmoid, tanh, reciprocal, sign, sqrt };
 
 constexpr int kMostTileRows = 16;
 
@@ -69,6 +86,8 @@ struct Kernels {
   void (*add_noise)(float* values, const uint32_t* tokens, int count, uint64_t key, uint32_t position, float scale);
   uint32_t (*read_memory)(const uint8_t* bytes, size_t size, int streams, bool prefetch);
   double (*multiply_adds)(int rounds);  // returns how many it did
+  void (*apply)(Function function, const float* values, int count, float* out);
+  void (*scan_step)(const ScanStep& step);
 };
 
 }  // namespace forerun

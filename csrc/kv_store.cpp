@@ -11,7 +11,7 @@ namespace forerun {
 constexpr int kBlockElements = kPanel * kBlock;
 
 size_t KvShape::page_blocks() const {
-  require(!layers.empty() && layers.size() <= 4096, "the cache has too few or too many layers");
+  require((least_page_bytes || !layers.empty()) && layers.size() <= 4096, "the cache has too few or too many layers");
   size_t blocks = 0;
   for (const KvLayer& layer : layers) {
     for (int size : {layer.heads, layer.head_dim})
@@ -23,8 +23,9 @@ size_t KvShape::page_blocks() const {
 
 size_t KvShape::page_bytes() const {
   require(format == Format::f16 || format == Format::f32, "the cache is float16 or float32");
+  require(least_page_bytes <= size_t(kLargestSize), "a block of state is too large");
   // An odd number of 4 KiB apart, one head's pages spread over all the cache's sets.
-  return page_blocks() * block_bytes(format) | 4096;
+  return std::max(page_blocks() * block_bytes(format), (least_page_bytes + 4095) / 4096 * 4096) | 4096;
 }
 
 static size_t total_bytes(size_t page_bytes, int pages) {

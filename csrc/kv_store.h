@@ -24,6 +24,7 @@ struct KvLayer {
 struct KvShape {
   Format format;
   std::vector<KvLayer> layers;
+  size_t least_page_bytes = 0;  // a page may hold recurrent state instead, and must fit its largest block
 
   size_t page_blocks() const;
   size_t page_bytes() const;
@@ -42,6 +43,7 @@ class KvStore {
   const KvShape& shape() const { return shape_; }
   size_t page_bytes() const { return page_bytes_; }
   size_t page_blocks() const { return first_blocks_.back(); }
+  uint8_t* page(int page) const { return arena_.data() + page * page_bytes_; }
   // Within page 0.
   uint8_t* head(int layer, int head) const {
     return arena_.data() + first_block(layer, head) * block_bytes(shape_.format);

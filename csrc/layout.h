@@ -6,7 +6,7 @@
 
 namespace forerun {
 
-enum class Activation { silu, gelu };
+enum class Activation { silu, gelu, sigmoid, relu2 };
 
 // A panel holds 32 output channels, so that SIMD lanes are channels and no sum crosses lanes. It is a run of blocks,
 // each covering 32 inputs. The order within a block is the kernel's choice: see kernels/*_packing.h.

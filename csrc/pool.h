@@ -29,7 +29,8 @@ class Pool {
   std::mutex turn;
   // One pass runs at a time, so all the graphs on a pool share these. They go with `turn`.
   Scratch activations;
-  Scratch scratch;  // free for each op to overwrite
+  Scratch expert_rows;  // the outputs of a grouped product
+  Scratch scratch;      // free for each op to overwrite
 
  private:
   using Call = void (*)(const void*, int, int);

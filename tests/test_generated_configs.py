@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from engines import load_target
+from families import all_cases
 from tiny import VOCABULARY, byte_tokenizer, chain_logits, reference, reference_logits
 
 from forerun.models.model import Model
@@ -17,6 +18,8 @@ from forerun.nn.families.llama import COMMON_KEYS, PYTORCH_KEYS
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 30).tolist()
 HEAD_DIM = 8
+# test_family_cases.py has the others.
+DENSE_FAMILIES = sorted(FAMILIES.keys() - {case.model_type for case in all_cases().values()})
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -137,20 +140,24 @@ def check_configs(family, seeds, folder):
     assert native >= len(seeds) / 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_a_config_gives_transformers_logits(family, tmp_path):
     check_configs(family, range(8), tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_many_more_configs_give_transformers_logits(family, tmp_path):
     check_configs(family, range(8, 120), tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_each_setting_of_transformers_class_is_accounted_for(family):
     """Fails when a release of transformers gives a family a new setting."""
+    assert unread_settings(family) == set()
+
+
+def unread_settings(family):
     for_training = {"attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp"}
     for_generation = {"bos_token_id", "eos_token_id", "pad_token_id", "use_cache"}
     about_the_file = {"architectures", "dtype", "transformers_version"}
@@ -158,4 +165,4 @@ def test_each_setting_of_transformers_class_is_accounted_for(family):
     without_effect_on_logits = {"chunk_size_feed_forward", "output_hidden_states", "return_dict"}
     harmless = for_training | for_generation | about_the_file | for_other_tasks | without_effect_on_logits
     settings = {field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[family])}
-    assert settings - harmless - {*COMMON_KEYS, *PYTORCH_KEYS, *FAMILIES[family].keys} == set()
+    return settings - harmless - {*COMMON_KEYS, *PYTORCH_KEYS, *FAMILIES[family].keys}

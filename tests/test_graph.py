@@ -16,8 +16,9 @@ from forerun.backends.torch.ops import TorchOps
 from forerun.models.model import Model
 from forerun.nn.decoder import Decoder
 from forerun.nn.layers import Attention, Embedding, Head, Linear, Residual, RMSNorm, Sublayer
-from forerun.nn.ops import KvSlot, Scoring, Weight
+from forerun.nn.ops import KvSlot, Scoring
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 40).tolist()
 
@@ -72,7 +73,7 @@ def assert_executors_agree(network, weights, slots=(), outputs=7):
     store = _core.KvStore(kv_shape(slots, "f32"), 2) if slots else None
     nodes = trace(network)
     graph = build_graph(nodes, weights, _core.Pool(2), store, slots)
-    logits, _, _ = graph.run([([0, 1], 0, range(-1, len(TOKENS) - 1), TOKENS, outputs, 0, 0)])
+    logits, *_ = graph.run([([0, 1], 0, range(-1, len(TOKENS) - 1), TOKENS, outputs, 0, 0)])
     expected = network(TorchOps(weights, torch.tensor(TOKENS), WholeText(len(TOKENS))))[-outputs:].numpy()
     np.testing.assert_allclose(logits[:, :VOCABULARY], expected, atol=1e-3 * np.abs(expected).max())
 

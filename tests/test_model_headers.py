@@ -187,7 +187,7 @@ def gguf_files(tiny, tmp_path_factory):
 def open_gguf(metadata, tensors):
     family = settings.family_from_header(metadata, tensors)
     check_usable(family)
-    named = with_transformers_names(tensors, metadata["general.architecture"], family.decoder())
+    named = with_transformers_names(tensors, family, family.decoder())
     TracedModel(family.decoder(), Checkpoint("model", [], named, is_gguf=True))
 
 

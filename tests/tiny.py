@@ -91,9 +91,13 @@ def write_model(
         for weights in model.parameters():
             weights += noise * weights.std() * torch.randn_like(weights)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>", "chat_template": TEMPLATE}))
-    return folder
 
 
 def altered(folder, destination, filename="config.json", **changes):

@@ -53,7 +53,7 @@ def write_gguf(folder, path, kinds=(Type.F32,), dequantised=None, tensors_in_a_f
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_in_a_file)
     head_dim = model.model.layers[0].self_attn.head_dim
     _write_shape(writer, config, head_dim, model.model.rotary_emb)
-    _write_tokenizer(writer)
+    write_vocabulary(writer)
     for key, value in metadata.items():
         writer.kv_data[0].pop(key, None)
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -73,13 +73,17 @@ def write_gguf(folder, path, kinds=(Type.F32,), dequantised=None, tensors_in_a_f
         data = quantised(values, kind, rng)
         writer.add_tensor(name, data[order], raw_dtype=kind)
         tensors[key] = gguf.dequantize(data, kind).astype(np.float32)
+    finish(writer)
+    if dequantised:
+        save_file(tensors, dequantised / "model.safetensors", {"format": "pt"})
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    if dequantised:
-        save_file(tensors, dequantised / "model.safetensors", {"format": "pt"})
-    return path
 
 
 def _write_shape(writer, config, head_dim, rotary):
@@ -115,7 +119,7 @@ def _write_shape(writer, config, head_dim, rotary):
         writer.add_tensor("rope_freqs.weight", np.float32(plain / rotary.inv_freq.numpy()))
 
 
-def _write_tokenizer(writer):
+def write_vocabulary(writer):
     ids = byte_tokenizer().get_vocab()
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")

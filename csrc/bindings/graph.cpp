@@ -11,6 +11,8 @@ namespace {
 
 using SegmentTuple = std::tuple<Integers, int, Integers, Integers, int, int, int>;
 
+using RecurrenceTuple = std::tuple<Integers, std::vector<Vector<const float>>, Integers, Vector<float>, int, Integers>;
+
 // Lets Python's signal handlers run during a long pass, so that Ctrl-C stops it.
 std::function<void()> signal_poll() {
   using Clock = std::chrono::steady_clock;
@@ -23,11 +25,17 @@ std::function<void()> signal_poll() {
 }
 
 auto run(Graph& graph, std::vector<SegmentTuple> segments, const std::vector<Vector<const float>>& inputs,
-         Integers stages, Integers taps, const std::optional<Vector<const bool>>& wanted, bool interruptible) {
+         Integers stages, Integers taps, const std::optional<Vector<const bool>>& wanted, bool interruptible,
+         std::vector<RecurrenceTuple> recurrences) {
   Call call{.stages = std::move(stages), .taps = std::move(taps)};
   for (auto& [pages, committed, parents, tokens, outputs, left_out, quantised_pages] : segments)
     call.segments.push_back(
         {std::move(pages), committed, std::move(parents), std::move(tokens), outputs, left_out, quantised_pages});
+  for (auto& [source, replayed, parents, log, saved, destination] : recurrences) {
+    call.recurrences.push_back(
+        {std::move(source), {}, std::move(parents), span_of(log), saved, std::move(destination)});
+    for (const auto& row : replayed) call.recurrences.back().replayed.push_back(span_of(row));
+  }
   for (const auto& input : inputs) call.inputs.push_back(span_of(input));
   if (wanted) call.wanted = span_of(*wanted);
   if (interruptible) call.poll = signal_poll();
@@ -40,13 +48,36 @@ auto run(Graph& graph, std::vector<SegmentTuple> segments, const std::vector<Vec
     if (floats.width == 0) return std::nullopt;
     return to_numpy(std::move(floats.values), {floats.rows, floats.width});
   };
-  return std::tuple(as_array(results.logits), as_array(results.state), as_array(results.taps));
+  return std::tuple(as_array(results.logits), as_array(results.state), as_array(results.taps), results.experts_read);
 }
 
 }  // namespace
 
 void bind_graph(nb::module_& module) {
-  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu", Activation::gelu);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("relu2", Activation::relu2);
+  nb::enum_<Function>(module, "Function")
+      .value("exp", Function::exp)
+      .value("log", Function::log)
+      .value("softplus", Function::softplus)
+      .value("sigmoid", Function::sigmoid)
+      .value("tanh", Function::tanh)
+      .value("reciprocal", Function::reciprocal)
+      .value("sign", Function::sign)
+      .value("sqrt", Function::sqrt);
+  using Floats = std::vector<float>;
+  nb::class_<Routing>(module, "Routing").def(nb::init<int, bool, bool, float, Floats, Floats>());
+  nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float, float, float, float, float>());
+  nb::class_<GroupedLinear>(module, "GroupedLinear").def(nb::init<Matrix, Floats>());
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::optional<GroupedLinear>, GroupedLinear, GroupedLinear, Routing, Gating>(), "gate"_a.none(),
+           "up"_a, "down"_a, "routing"_a, "gating"_a);
+  nb::class_<StateSlot>(module, "StateSlot").def(nb::init<std::vector<size_t>, size_t>());
+  nb::class_<Convolution>(module, "Convolution").def(nb::init<int, int, Floats>());
+  nb::class_<Scan>(module, "Scan").def(nb::init<int, int, bool, bool>());
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
   nb::class_<Columns>(module, "Columns").def(nb::init<int, int, int>());
   nb::class_<Graph>(module, "Graph")
@@ -66,15 +97,31 @@ void bind_graph(nb::module_& module) {
       .def("glu", &Graph::glu)
       .def("silu", &Graph::silu)
       .def("gelu", &Graph::gelu)
+      .def("apply", &Graph::apply)
+      .def("clamp", &Graph::clamp)
+      .def("repeat", &Graph::repeat)
+      .def("sum_runs", &Graph::sum_runs)
+      .def("constant", &Graph::constant)
+      .def("positions", &Graph::positions)
+      .def("experts", &Graph::experts)
+      .def("linear_by_head", &Graph::linear_by_head)
+      .def("conv", &Graph::conv)
+      .def("scan", &Graph::scan)
       .def("apply_rope", &Graph::apply_rope)
       .def("write_kv", &Graph::write_kv)
-      .def("attend", [](Graph& self, int layer, Columns queries, float scale, float cap, int window, bool causal,
-                        Columns out) { self.attend(layer, queries, {scale, cap, window, causal}, out); })
+      .def(
+          "attend",
+          [](Graph& self, int layer, Columns queries, float scale, float cap, int window, bool causal, Columns out,
+             std::optional<Columns> sinks, std::optional<Columns> bias) {
+            self.attend(layer, queries, {scale, cap, window, causal}, out, sinks, bias);
+          },
+          "layer"_a, "queries"_a, "scale"_a, "cap"_a, "window"_a, "causal"_a, "out"_a, "sinks"_a = nb::none(),
+          "bias"_a = nb::none())
       .def("keep_outputs", &Graph::keep_outputs)
       .def("output_state", &Graph::output_state)
       .def("output_logits", &Graph::output_logits)
       .def("run", run, "segments"_a, "inputs"_a = nb::tuple(), "stages"_a = Integers(), "taps"_a = Integers(),
-           "wanted"_a = nb::none(), "interruptible"_a = false);
+           "wanted"_a = nb::none(), "interruptible"_a = false, "recurrences"_a = nb::tuple());
 }
 
 }  // namespace forerun::bindings

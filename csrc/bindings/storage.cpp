@@ -42,11 +42,13 @@ void bind_storage(nb::module_& module) {
       });
 
   nb::class_<KvShape>(module, "KvShape")
-      .def("__init__",
-           [](KvShape* self, Format format, const std::vector<std::tuple<int, int>>& layers) {
-             new (self) KvShape{format, {}};
-             for (const auto& [heads, head_dim] : layers) self->layers.push_back({heads, head_dim});
-           })
+      .def(
+          "__init__",
+          [](KvShape* self, Format format, const std::vector<std::tuple<int, int>>& layers, size_t least_page_bytes) {
+            new (self) KvShape{format, {}, least_page_bytes};
+            for (const auto& [heads, head_dim] : layers) self->layers.push_back({heads, head_dim});
+          },
+          "format"_a, "heads_and_head_dims"_a, "least_page_bytes"_a = 0)
       .def("page_bytes", &KvShape::page_bytes)
       .def("quantised_page_bytes", &KvShape::quantised_page_bytes);
   nb::class_<KvStore>(module, "KvStore")

@@ -106,9 +106,15 @@ class TileAttention {
     for (int position = seen; position < padded; ++position) score_at(q, position) = -kInfinity;
     const int first = first_page_ * kPageSlots, count = padded - first;
     for (int position = first; position < first_seen(q); ++position) score_at(q, position) = -kInfinity;
+    const float scale = job_.cap ? 1 : job_.scale;
+    const int biased = smaller(query.bias_size, seen - first_seen(q));
+    for (int distance = 0; distance < biased; ++distance)
+      score_at(q, seen - 1 - distance) += query.bias[distance] / scale;
     float* scores = &score_at(q, first);
-    return strided_sum_exp(scores, count, run_, strided_maximum(scores, count, run_), job_.cap ? 1 : job_.scale,
-                           scores);
+    const float highest = strided_maximum(scores, count, run_);
+    if (query.sink == -kInfinity) return strided_sum_exp(scores, count, run_, highest, scale, scores);
+    const float sink = query.sink / scale, shift = larger(highest, sink);
+    return strided_sum_exp(scores, count, run_, shift, scale, scores) + exponential(splat((sink - shift) * scale))[0];
   }
 
   void mix_pages(int pages) {

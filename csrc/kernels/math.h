@@ -108,7 +108,10 @@ static void gate(Activation activation, const float* gates, const float* values,
   for (int at = 0; at < count; at += kLanes) {
     const Floats x = load_some(gates + at, count - at, 0.f);
     const Floats slope = activation == Activation::gelu ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x;
-    store_some(out + at, count - at, x / (1.f + exponential(-slope)) * load_some(values + at, count - at, 0.f));
+    const Floats activated = activation == Activation::relu2
+                                 ? larger(Floats{}, x) * x
+                                 : (activation == Activation::sigmoid ? splat(1.f) : x) / (1.f + exponential(-slope));
+    store_some(out + at, count - at, activated * load_some(values + at, count - at, 0.f));
   }
 }
 

@@ -31,7 +31,8 @@ FORERUN_INLINE Tile tile_at(const Product& product, int panel, int block, int fi
           .first_block = index,
           .inputs = product.inputs,
           .blocks = product.blocks,
-          .out = product.out + first_row * product.out_stride + place_of(product, panel) * kPanel,
+          .out = product.out + first_row * product.out_stride +
+                 (place_of(product, panel) - product.first_out_panel) * kPanel,
           .out_stride = product.out_stride,
           .resume = block > 0,
           .ahead = uintptr_t(weights) + (product.flat ? kFlatPrefetchDistance : kPrefetchDistance),

@@ -1,5 +1,6 @@
 // Shares attention among the threads, by KV heads and by tiles of queries. The context is never split.
 #include <algorithm>
+#include <cmath>
 
 #include "ops.h"
 
@@ -35,10 +36,11 @@ std::vector<Row> without_causal_mask(std::vector<Row> rows) {
 }
 
 void attend_rows(Pass& pass, const std::vector<Row>& rows, int layer, const Buffer& queries, const Scoring& scoring,
-                 const Buffer& out) {
+                 const ScoreTerms& terms, const Buffer& out) {
   const KvStore& store = *pass.store;
   const KvLayer shape = store.shape().layers[layer];
   const int dim = shape.head_dim, group = queries.width / dim / shape.heads;
+  const int bias_size = terms.bias.width / (shape.heads * group);
   const KvScales scales = store.scales(layer);
   const std::vector<QueryRun> runs = query_runs(rows, group, pass.kernels.tile_rows);
   const size_t room =
@@ -49,9 +51,15 @@ void attend_rows(Pass& pass, const std::vector<Row>& rows, int layer, const Buff
     const QueryRun run = runs[task % runs.size()];
     Query tile[kMostTileRows];
     for (int i = 0; i < run.count; ++i) {
-      const int row = (run.first + i) / group, column = (head * group + (run.first + i) % group) * dim;
-      tile[i] = {queries.row(row) + column, out.row(row) + column, rows[row].prefix, rows[row].branch.data(),
-                 int(rows[row].branch.size())};
+      const int row = (run.first + i) / group, query_head = head * group + (run.first + i) % group;
+      tile[i] = {.values = queries.row(row) + query_head * dim,
+                 .out = out.row(row) + query_head * dim,
+                 .prefix = rows[row].prefix,
+                 .branch = rows[row].branch.data(),
+                 .branch_size = int(rows[row].branch.size()),
+                 .sink = terms.sinks.data ? terms.sinks.row(row)[query_head] : -INFINITY,
+                 .bias = bias_size ? terms.bias.row(row) + query_head * bias_size : nullptr,
+                 .bias_size = bias_size};
     }
     const Row& first = rows[run.first / group];
     pass.kernels.attend({.format = store.shape().format,
@@ -88,11 +96,12 @@ void write_kv(Pass& pass, int layer, const Buffer& keys, const Buffer& values) {
   });
 }
 
-void attend(Pass& pass, int layer, const Buffer& queries, const Scoring& scoring, const Buffer& out) {
+void attend(Pass& pass, int layer, const Buffer& queries, const Scoring& scoring, const ScoreTerms& terms,
+            const Buffer& out) {
   if (scoring.causal)
-    attend_rows(pass, pass.batch.rows, layer, queries, scoring, out);
+    attend_rows(pass, pass.batch.rows, layer, queries, scoring, terms, out);
   else
-    attend_rows(pass, without_causal_mask(pass.batch.rows), layer, queries, scoring, out);
+    attend_rows(pass, without_causal_mask(pass.batch.rows), layer, queries, scoring, terms, out);
 }
 
 }  // namespace forerun::ops

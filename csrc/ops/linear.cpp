@@ -5,25 +5,37 @@
 
 namespace forerun::ops {
 
+Product product_for(const Matrix& matrix, int rows, float* staged_inputs, const Buffer& out) {
+  return {.format = matrix.format(),
+          .weights = matrix.data(),
+          .scales = matrix.scales(),
+          .super_scales = matrix.super_scales(),
+          .flat = matrix.flat(),
+          .plane_stride = matrix.plane_stride(),
+          .block_stride = matrix.block_stride(),
+          .blocks = matrix.blocks(),
+          .panels = nullptr,
+          .panel_count = matrix.panels(),
+          .inputs = staged_inputs,
+          .rows = rows,
+          .out = out.data,
+          .out_stride = out.stride};
+}
+
+// A prompt's inputs outgrow the second-level cache, so several panels share each reading of them.
+int panels_in_a_task(int rows, int panels, const Pool& pool) {
+  return rows <= 16 ? 1 : std::clamp(panels / (4 * pool.threads()), 1, 4);
+}
+
 void linear(Pass& pass, const Matrix& matrix, const Buffer& in, const Buffer& out, const std::vector<int32_t>* panels) {
-  const int count = panels ? int(panels->size()) : matrix.panels();
-  const Product product{.format = matrix.format(),
-                        .weights = matrix.data(),
-                        .scales = matrix.scales(),
-                        .super_scales = matrix.super_scales(),
-                        .flat = matrix.flat(),
-                        .plane_stride = matrix.plane_stride(),
-                        .block_stride = matrix.block_stride(),
-                        .blocks = matrix.blocks(),
-                        .panels = panels ? panels->data() : nullptr,
-                        .panel_count = count,
-                        .inputs = pass.pool.scratch.floats(size_t(pass.rows) * matrix.blocks() * kBlock),
-                        .rows = pass.rows,
-                        .out = out.data,
-                        .out_stride = out.stride};
+  float* staged = pass.pool.scratch.floats(size_t(pass.rows) * matrix.blocks() * kBlock);
+  Product product = product_for(matrix, pass.rows, staged, out);
+  if (panels) {
+    product.panels = panels->data();
+    product.panel_count = int(panels->size());
+  }
   pass.for_each_row([&](int row) { pass.kernels.stage_row(product, row, in.row(row), in.width); });
-  // A prompt's inputs outgrow the second-level cache, so several panels share each reading of them.
-  const int group = pass.rows <= 16 ? 1 : std::clamp(count / (4 * pass.pool.threads()), 1, 4);
+  const int count = product.panel_count, group = panels_in_a_task(pass.rows, count, pass.pool);
   pass.pool.run(divide_up(count, group), [&](int task, int) {
     pass.kernels.multiply(product, task * group, std::min(count, (task + 1) * group));
   });

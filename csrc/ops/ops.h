@@ -6,6 +6,7 @@
 #include "../batch.h"
 #include "../matrix.h"
 #include "../pool.h"
+#include "../recurrence.h"
 
 namespace forerun {
 
@@ -30,7 +31,19 @@ struct Scoring {
   bool causal;  // if not, each sequence's new nodes must be a chain, and they all see each other
 };
 
+// What each head of each row adds to its scores. One without data adds nothing.
+struct ScoreTerms {
+  Buffer sinks = {};  // a score with no value behind it
+  Buffer bias = {};   // for each distance back from the row, from 0 on
+};
+
+// The extra line keeps the rows of a tile out of each other's cache sets.
+inline size_t row_stride(int width) { return round_up(width, kBlock) + kLine / sizeof(float); }
+
 struct Pass {
+  // Below this, handing rows to another core costs more than the work.
+  static constexpr int kParallelRows = 4;
+
   const Kernels& kernels;
   Pool& pool;
   KvStore* store;
@@ -40,11 +53,11 @@ struct Pass {
   bool has_only_outputs = false;
   std::vector<Buffer> buffers = {};
   std::vector<std::vector<float>> rope_tables = {};  // for each RoPE and row, the cosines and then the sines
+  std::vector<Walk> walks = {};                      // for each segment, if a recurrent layer runs
+  int64_t experts_read = 0;                          // by all the layers so far
 
   template <class Task>
   void for_each_row(const Task& task) {
-    // Below this, handing rows to another core costs more than the work.
-    constexpr int kParallelRows = 4;
     if (rows >= kParallelRows) return pool.run(rows, [&](int row, int) { task(row); });
     for (int row = 0; row < rows; ++row) task(row);
   }
@@ -62,6 +75,8 @@ void add_bias(Pass& pass, const Buffer& in, const std::vector<float>& bias, cons
 void rms_norm(Pass& pass, const Buffer& in, const std::vector<float>& weight, float epsilon, const Buffer& out);
 // activation(gates) * values, where GELU is the approximation by tanh.
 void glu(Pass& pass, Activation activation, const Buffer& gates, const Buffer& values, const Buffer& out);
+void apply(Pass& pass, Function function, const Buffer& in, const Buffer& out);
+void clamp(Pass& pass, const Buffer& in, float low, float high, const Buffer& out);
 void exact_gelu(Pass& pass, const Buffer& in, const Buffer& out);
 void soft_cap(Pass& pass, const Buffer& values, float cap);
 std::vector<float> rope_table(Pass& pass, const Rope& rope);
@@ -69,15 +84,25 @@ void apply_rope(Pass& pass, const Buffer& heads, int head_dim, const std::vector
 // Moves the rows that need logits to the front of these buffers, and computes no others from then on.
 void keep_outputs(Pass& pass, const std::vector<int>& buffers);
 
+// These cannot work in place. A run is as many columns as one buffer is wider than the other.
+void repeat(Pass& pass, const Buffer& in, const Buffer& out);
+void sum_runs(Pass& pass, const Buffer& in, const Buffer& out);
+void positions(Pass& pass, const Buffer& out);
+
 // These two write whole blocks, and so may overwrite up to 31 columns past `out`.
 void embed(Pass& pass, const Matrix& table, const Buffer& out);
 // `panels` lists the panels to compute; null means all.
 void linear(Pass& pass, const Matrix& matrix, const Buffer& in, const Buffer& out,
             const std::vector<int32_t>* panels = nullptr);
 
+// The parts of `linear` that grouped products share.
+Product product_for(const Matrix& matrix, int rows, float* staged_inputs, const Buffer& out);
+int panels_in_a_task(int rows, int panels, const Pool& pool);
+
 void write_kv(Pass& pass, int layer, const Buffer& keys, const Buffer& values);
 // New keys and values are read back from the cache, so that a row sees them as every later pass will.
-void attend(Pass& pass, int layer, const Buffer& queries, const Scoring& scoring, const Buffer& out);
+void attend(Pass& pass, int layer, const Buffer& queries, const Scoring& scoring, const ScoreTerms& terms,
+            const Buffer& out);
 
 }  // namespace ops
 }  // namespace forerun

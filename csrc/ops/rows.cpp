@@ -9,16 +9,22 @@
 namespace forerun::ops {
 namespace {
 
-void normalise(const float* x, int width, const float* weight, float epsilon, float* y) {
+// In 32 lanes, which the compiler can vectorise without changing the order.
+template <class Term>
+float sum_of(const float* x, int width, Term term) {
   float sums[kBlock] = {};
   int at = 0;
   for (; at + kBlock <= width; at += kBlock)
-    for (int lane = 0; lane < kBlock; ++lane) sums[lane] += x[at + lane] * x[at + lane];
-  for (int lane = 0; at + lane < width; ++lane) sums[lane] += x[at + lane] * x[at + lane];
+    for (int lane = 0; lane < kBlock; ++lane) sums[lane] += term(x[at + lane]);
+  for (int lane = 0; at + lane < width; ++lane) sums[lane] += term(x[at + lane]);
   for (int half = kBlock / 2; half > 0; half /= 2)
     for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
-  const float scale = 1 / std::sqrt(sums[0] / width + epsilon);
-  for (at = 0; at < width; ++at) y[at] = x[at] * scale * weight[at];
+  return sums[0];
+}
+
+void normalise(const float* x, int width, const float* weight, float epsilon, float* y) {
+  const float scale = 1 / std::sqrt(sum_of(x, width, [](float value) { return value * value; }) / width + epsilon);
+  for (int at = 0; at < width; ++at) y[at] = x[at] * scale * weight[at];
 }
 
 template <class Function>
@@ -67,6 +73,32 @@ void rms_norm(Pass& pass, const Buffer& in, const std::vector<float>& weight, fl
 void glu(Pass& pass, Activation activation, const Buffer& gates, const Buffer& values, const Buffer& out) {
   pass.for_each_row(
       [&](int row) { pass.kernels.gate(activation, gates.row(row), values.row(row), out.width, out.row(row)); });
+}
+
+void apply(Pass& pass, Function function, const Buffer& in, const Buffer& out) {
+  pass.for_each_row([&](int row) { pass.kernels.apply(function, in.row(row), out.width, out.row(row)); });
+}
+
+void clamp(Pass& pass, const Buffer& in, float low, float high, const Buffer& out) {
+  map(pass, in, out, [=](float x) { return std::min(std::max(x, low), high); });
+}
+
+void repeat(Pass& pass, const Buffer& in, const Buffer& out) {
+  const int run = out.width / in.width;
+  pass.for_each_row([&](int row) {
+    for (int at = 0; at < in.width; ++at) std::fill_n(out.row(row) + at * run, run, in.row(row)[at]);
+  });
+}
+
+void sum_runs(Pass& pass, const Buffer& in, const Buffer& out) {
+  const int run = in.width / out.width;
+  pass.for_each_row([&](int row) {
+    for (int at = 0; at < out.width; ++at) out.row(row)[at] = sum_of(in.row(row) + at * run, run, std::identity());
+  });
+}
+
+void positions(Pass& pass, const Buffer& out) {
+  for (int row = 0; row < pass.rows; ++row) *out.row(row) = float(pass.batch.rows[row].position());
 }
 
 void exact_gelu(Pass& pass, const Buffer& in, const Buffer& out) {

@@ -37,6 +37,59 @@ class Format(enum.Enum):
 class Activation(enum.Enum):
     silu = 0
     gelu = 1
+    sigmoid = 2
+    relu2 = 3
+
+class Function(enum.Enum):
+    exp = 0
+    log = 1
+    softplus = 2
+    sigmoid = 3
+    tanh = 4
+    reciprocal = 5
+    sign = 6
+    sqrt = 7
+
+class Routing:
+    def __init__(
+        self,
+        top_k: int,
+        is_sigmoid: bool,
+        renormalise: bool,
+        epsilon: float,
+        selection_bias: Sequence[float],
+        scales: Sequence[float],
+        /,
+    ) -> None: ...
+
+class Gating:
+    def __init__(
+        self,
+        activation: Activation,
+        limit: float,
+        slope: float,
+        value_offset: float,
+        gate_cap: float,
+        value_cap: float,
+        /,
+    ) -> None: ...
+
+class GroupedLinear:
+    def __init__(self, matrix: Matrix, bias: Sequence[float], /) -> None: ...
+
+class Experts:
+    def __init__(
+        self, gate: GroupedLinear | None, up: GroupedLinear, down: GroupedLinear, routing: Routing, gating: Gating
+    ) -> None: ...
+
+class StateSlot:
+    def __init__(self, blocks: Sequence[int], log_offset: int, /) -> None: ...
+
+class Convolution:
+    def __init__(self, taps: int, dilation: int, weights: Sequence[float], /) -> None: ...
+
+class Scan:
+    def __init__(self, heads: int, key_heads: int, is_delta: bool, is_tiled: bool, /) -> None: ...
 
 class Arena:
     def __init__(self, size: int, /) -> None: ...
@@ -56,7 +109,9 @@ class Matrix:
 def set_codebook(format: Format, values: NDArray[np.int8], /) -> None: ...
 
 class KvShape:
-    def __init__(self, format: Format, heads_and_head_dims: Sequence[tuple[int, int]], /) -> None: ...
+    def __init__(
+        self, format: Format, heads_and_head_dims: Sequence[tuple[int, int]], least_page_bytes: int = 0
+    ) -> None: ...
     def page_bytes(self) -> int: ...
     def quantised_page_bytes(self) -> int: ...
 
@@ -92,10 +147,40 @@ class Graph:
     def glu(self, activation: Activation, gates: Columns, values: Columns, out: Columns, /) -> None: ...
     def silu(self, x: Columns, out: Columns, /) -> None: ...
     def gelu(self, x: Columns, out: Columns, /) -> None: ...
+    def apply(self, function: Function, x: Columns, out: Columns, /) -> None: ...
+    def clamp(self, x: Columns, low: float, high: float, out: Columns, /) -> None: ...
+    def repeat(self, x: Columns, out: Columns, /) -> None: ...
+    def sum_runs(self, x: Columns, out: Columns, /) -> None: ...
+    def constant(self, values: Sequence[float], out: Columns, /) -> None: ...
+    def positions(self, out: Columns, /) -> None: ...
+    def experts(self, experts: Experts, x: Columns, router_logits: Columns, out: Columns, /) -> None: ...
+    def linear_by_head(self, matrix: Matrix, groups: int, x: Columns, out: Columns, /) -> None: ...
+    def conv(self, convolution: Convolution, slot: StateSlot, x: Columns, out: Columns, /) -> None: ...
+    def scan(
+        self,
+        scan: Scan,
+        slot: StateSlot,
+        queries: Columns,
+        keys: Columns,
+        values: Columns,
+        decays: Columns,
+        rates: Columns,
+        out: Columns,
+        /,
+    ) -> None: ...
     def apply_rope(self, heads: Columns, head_dim: int, rope: int, /) -> None: ...
     def write_kv(self, layer: int, keys: Columns, values: Columns, /) -> None: ...
     def attend(
-        self, layer: int, queries: Columns, scale: float, cap: float, window: int, causal: bool, out: Columns, /
+        self,
+        layer: int,
+        queries: Columns,
+        scale: float,
+        cap: float,
+        window: int,
+        causal: bool,
+        out: Columns,
+        sinks: Columns | None = None,
+        bias: Columns | None = None,
     ) -> None: ...
     def keep_outputs(self, buffers: Sequence[int], /) -> None: ...
     def output_state(self, state: Columns, /) -> None: ...
@@ -108,8 +193,11 @@ class Graph:
         taps: Sequence[int] = (),
         wanted: NDArray[np.bool_] | None = None,
         interruptible: bool = False,
-    ) -> tuple[NDArray[np.float32] | None, NDArray[np.float32] | None, NDArray[np.float32]]:
-        """The logits, the output state, and the tapped hidden states of every row, one tap after another."""
+        recurrences: Sequence[
+            tuple[Sequence[int], Sequence[NDArray[np.float32]], Sequence[int], NDArray[np.float32], int, Sequence[int]]
+        ] = (),
+    ) -> tuple[NDArray[np.float32] | None, NDArray[np.float32] | None, NDArray[np.float32], int]:
+        """The logits, the output state, every row's hidden state at each tap in turn, and how many experts it read."""
 
 class SuffixIndex:
     def __init__(self, capacity: int, /) -> None: ...

@@ -31,6 +31,7 @@ class Cache:
     pending_parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # for the committed tokens and then the pending ones, in order
     fixed_pages: list[int] = field(default_factory=list)  # for state that does not grow with the text
+    matched: int = 0  # of the tokens that it was opened for, how many the prefix cache had KV of
     owner: str = ""
     attachment: Attachment | None = None
     is_open: bool = True
@@ -160,7 +161,10 @@ class Backend(Protocol):
         """
 
     def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
-        """Commits as many of `tokens` as the pending tree holds along one path, and drops the rest of it."""
+        """Commits as many of `tokens` as the pending tree holds along one path, and drops the rest of it.
+
+        A recurrent model commits none if they end early in a long chain that needed no logits.
+        """
 
     def close(self, cache: Cache) -> None:
         """Gives the cache up. Its committed tokens go to the prefix cache."""

@@ -36,6 +36,10 @@ class Loader(Protocol):
         """That a sequence holds whatever its length."""
 
     @property
+    def node_bytes(self) -> int:
+        """That each node of a draft holds outside the pages."""
+
+    @property
     def cost_hint(self) -> CostHint: ...
 
     def spare_memory(self) -> int:

@@ -173,4 +173,5 @@ def make_decoders(models: ModelStore, recipes: Sequence[Recipe]) -> list[Decoder
 def warm_up(decoders: Sequence[Decoder]) -> None:
     """Touches the memory that later passes use."""
     for decoder in decoders:
+        decoder.models.model.tokenizer.warm_up()
         decoder.complete([decoder.request([0], Sampling(max_tokens=3, seed=0))])

@@ -20,6 +20,7 @@ class StateCost(NamedTuple):
 
     page_bytes: int
     fixed_pages: int = 0
+    node_bytes: int = 0  # for each node of a draft, outside the pages
 
 
 class Allotment(NamedTuple):
@@ -53,10 +54,13 @@ class MemoryPlan:
 
     def add_draft(self, draft: StateCost) -> None:
         self._draft_page_bytes += draft.page_bytes
+        self._node_bytes += draft.node_bytes
 
     def settle(self, target: StateCost, spare: int) -> Allotment:
         """Raises ForerunError if there is no room for one sequence of the context that was asked for."""
         page_bytes = target.page_bytes + self._draft_page_bytes
+        if not self.allotment:
+            self._node_bytes += target.node_bytes
         allotment = self._divide(page_bytes, spare)
         context = self._asked_context or 2
         needed = target.fixed_pages + _pages_for(context)

@@ -229,15 +229,19 @@ class ModelStore:
 
     def _target_cost(self) -> StateCost:
         views = self._target.views
-        return StateCost(self.loader.page_bytes + (views.extra_page_bytes if views else 0), self.loader.fixed_pages)
+        return StateCost(
+            self.loader.page_bytes + (views.extra_page_bytes if views else 0),
+            self.loader.fixed_pages,
+            self.loader.node_bytes,
+        )
 
     def _load_beside_target(self, draft: Model, weights: str, target_cost: StateCost) -> Backend:
         _check_encoder(draft, self.model)
         loader, weights = self._loader_for(draft, weights)
-        cost = StateCost(loader.page_bytes, loader.fixed_pages)
+        cost = StateCost(loader.page_bytes, loader.fixed_pages, loader.node_bytes)
         planned = self.memory.pages_for_draft(cost, target_cost, self.spare_memory())
         on_its_device = loader.spare_memory() // 2 // loader.page_bytes
-        pages = max(1, min(planned, on_its_device))
+        pages = max(1 + loader.fixed_pages, min(planned, on_its_device))
         backend = loader.start(pages, self.memory.idle_pages(pages))
         if backend.shapes == "roots":
             raise ForerunError(f"{draft.name} cannot take back a guess, so it cannot draft: choose another")

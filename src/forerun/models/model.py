@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from forerun.models.gguf.vocabulary import build_tokenizer
 from forerun.models.repository import ADAPTER, Repository
 from forerun.models.safetensors_files import read_checkpoint
 from forerun.models.siblings import small_sibling
-from forerun.models.tensor_names import by_name, with_native_names
+from forerun.models.tensor_names import by_name, named_by_family, with_native_names
 from forerun.models.tensors import Checkpoint
 from forerun.models.tokenizer import NoText, Tokenizer, read_tokenizer
 from forerun.models.transformers_config import (
@@ -122,7 +123,7 @@ class Model:
         try:
             family = family_from_header(metadata, tensors)
             self._describe(family)
-            named = with_transformers_names(tensors, metadata["general.architecture"], self._decoder)
+            named = with_transformers_names(named_by_family(tensors, family), family, self._decoder)
             codec, settings, self._listed_ends = build_tokenizer(metadata)
         except ForerunError as error:
             raise ForerunError(f"{self.name}: {error}") from None
@@ -132,6 +133,7 @@ class Model:
         self.checkpoint = Checkpoint(self.name, paths, named, is_gguf=True)
 
     def _describe(self, family: Llama) -> None:
+        self._family = family
         self._decoder = family.decoder()
         self.vocab_size = family.vocab_size
         self.context = family.context()
@@ -162,6 +164,7 @@ class Model:
         checkpoint = read_checkpoint(self.repository)
         if self.why_not_native:
             return checkpoint
+        checkpoint = replace(checkpoint, tensors=named_by_family(checkpoint.tensors, self._family))
         return with_native_names(checkpoint, tied=self._decoder.head.weight == self._decoder.embedding.weight)
 
     @cached_property

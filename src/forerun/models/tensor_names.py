@@ -4,7 +4,7 @@ Each back end refuses a checkpoint with a tensor that it does not use, unless th
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from forerun.errors import ForerunError
 from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
 from forerun.nn import decoder
+from forerun.nn.families.llama import Llama
 
 EMBEDDINGS = f"{decoder.EMBEDDINGS}.weight"
 HEAD = f"{decoder.HEAD}.weight"
@@ -45,6 +46,10 @@ def by_name(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
             raise ForerunError(f"{tensor.path} has a second, different {name!r:.100}: download the model again")
         named[name] = tensor
     return named
+
+
+def named_by_family(tensors: Mapping[str, Tensor], family: Llama) -> dict[str, Tensor]:
+    return by_name((name, tensor) for stored, tensor in tensors.items() if (name := family.tensor_name(stored)))
 
 
 def with_native_names(checkpoint: Checkpoint, tied: bool) -> Checkpoint:

@@ -1,8 +1,7 @@
 """Tensors in files, read a few rows at a time so that loading needs little memory."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.models.bfloat16 import widened
-from forerun.nn.ops import Weight
+from forerun.nn.weights import Weight
 from forerun.stored import read_header
 from forerun.tree import Floats
 
@@ -84,18 +83,27 @@ class Checkpoint:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise self.mismatch(f"{name} is missing")
-        if tensor.dtype not in FLOAT_BYTES and not (self.is_gguf and len(shape) == 2):
+        if tensor.dtype not in FLOAT_BYTES and not (self.is_gguf and len(shape) > 1):
             raise ForerunError(f"{self.name} stores {name} as {tensor.dtype}: choose an f32, f16 or bf16 checkpoint")
-        if tensor.shape != shape or not math.prod(shape):
+        if _without_ones(tensor.shape) != _without_ones(shape) or 0 in shape:
             raise self.mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")
-        return tensor
+        return tensor if tensor.shape == shape else replace(tensor, shape=shape)
 
     def vector(self, weight: Weight) -> Floats:
-        """A norm's weight or a bias, as it is applied."""
-        offset = 0 if self.is_gguf else weight.offset  # llama.cpp's converter has added it already
-        return self.tensors[weight.name].read_floats() + np.float32(offset)
+        """The values of a norm, a bias or any other small weight, flattened, as they are applied."""
+        values = self.tensors[weight.name].read_floats().ravel()
+        if self.is_gguf:  # llama.cpp's converter has done the rest
+            return values
+        if weight.is_log_decay:
+            with np.errstate(over="ignore"):
+                return -np.exp(values, dtype=np.float64).astype(np.float32)
+        return values + np.float32(weight.offset)
 
     def mismatch(self, how: str) -> ForerunError:
         if self.is_gguf:
             return ForerunError(f"the tensors of {self.name} do not fit its architecture ({how}): choose another file")
         return ForerunError(f"the weights of {self.name} do not match its config.json ({how}): get both from one model")
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

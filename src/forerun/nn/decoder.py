@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from forerun.errors import ForerunError
-from forerun.nn.layers import Embedding, Head, Module, RMSNorm, Sublayer
+from forerun.nn.layers import Embedding, Head, Module, Sublayer
 from forerun.nn.ops import Array, Ops
 
 EMBEDDINGS = "model.embed_tokens"
@@ -41,8 +41,9 @@ class Decoder(Module):
 
     embedding: Embedding
     layers: list[list[Sublayer]]  # each layer's sublayers, usually attention and an MLP
-    norm: RMSNorm
+    norm: Sublayer
     head: Head
+    carries_more: bool = False  # a subclass passes more than the hidden state on, so the model has no views
 
     def __call__(self, ops: Ops) -> Array:
         hidden = ops.end_stage(self.embedding(ops))
@@ -71,5 +72,5 @@ class Decoder(Module):
 
     def with_own_head(self) -> "Decoder":
         """For a checkpoint that has a head of its own, whatever its config says."""
-        vocab_size, width = self.embedding.weight.shape
+        vocab_size, width = self.head.weight.shape
         return replace(self, head=Head(HEAD, vocab_size, width, self.head.scale, self.head.cap))

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from forerun.nn.ops import Activation, Array, KvSlot, Ops, Scoring, Weight
+from forerun.nn.ops import Activation, Array, Experts, KvSlot, Ops, Scoring
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
 
 Found = TypeVar("Found")
 
@@ -20,8 +21,13 @@ class Module:
 
     @property
     def matrix_size(self) -> int:
-        """How many weights its matrices hold. A pass reads each once, and multiplies it once for each row."""
-        return sum(math.prod(weight.shape) for weight in self.find(Weight) if len(weight.shape) == 2)
+        """How many weights its matrices hold."""
+        return sum(math.prod(weight.shape) for weight in self.find(Weight) if len(weight.shape) > 1)
+
+    @property
+    def active_size(self) -> int:
+        """How many of those one row uses."""
+        return self.matrix_size - round(sum(each.size * (1 - each.active_share) for each in self.find(Experts)))
 
 
 def _parts(value: object) -> Iterator[object]:
@@ -29,7 +35,7 @@ def _parts(value: object) -> Iterator[object]:
     if isinstance(value, Module):
         for attribute in vars(value).values():
             yield from _parts(attribute)
-    elif isinstance(value, list):
+    elif isinstance(value, list | Experts):
         for item in value:
             yield from _parts(item)
 
@@ -65,8 +71,8 @@ class Head(Sublayer):
 
 
 class Linear(Sublayer):
-    def __init__(self, name: str, inputs: int, outputs: int, bias: bool = False) -> None:
-        self.weight = Weight(f"{name}.weight", (outputs, inputs))
+    def __init__(self, name: str, inputs: int, outputs: int, bias: bool = False, keeps_type: bool = False) -> None:
+        self.weight = Weight(f"{name}.weight", (outputs, inputs), keeps_type=keeps_type)
         self.bias = Weight(f"{name}.bias", (outputs,)) if bias else None
 
     def __call__(self, ops: Ops, x: Array) -> Array:
@@ -107,6 +113,8 @@ class Attention(Sublayer):
     o_proj: Sublayer
     q_norm: Sublayer | None = None
     k_norm: Sublayer | None = None
+    gate: Sublayer | None = None  # its sigmoid multiplies each head's result, or each column of it
+    sinks: Weight | None = None
     heads: int
     slot: KvSlot
     rope: Rope | None
@@ -115,7 +123,10 @@ class Attention(Sublayer):
     def __call__(self, ops: Ops, x: Array) -> Array:
         queries = self._with_position(ops, self.q_proj(ops, x), self.q_norm)
         self.write_kv(ops, x)
-        return self.o_proj(ops, ops.attend(queries, self.slot, self.scoring))
+        attended = ops.attend(queries, self.slot, self.scoring, ops.vector(self.sinks) if self.sinks else None)
+        if self.gate:
+            attended = sigmoid_gated(ops, attended, self.gate(ops, x))
+        return self.o_proj(ops, attended)
 
     def write_kv(self, ops: Ops, x: Array) -> None:
         """All that a row needs to do if only later rows will read it."""
@@ -159,6 +170,12 @@ class Residual(Sublayer):
         if self.post_norm:
             update = self.post_norm(ops, update)
         return x + scaled(update, self.scale)
+
+
+def sigmoid_gated(ops: Ops, x: Array, gates: Array) -> Array:
+    """Where there are fewer gates than columns, each serves a run of them."""
+    run = x.shape[1] // gates.shape[1]
+    return ops.glu(gates if run == 1 else ops.repeat(gates, run), x, "sigmoid")
 
 
 def scaled(x: Array, factor: float) -> Array:

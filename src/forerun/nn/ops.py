@@ -4,26 +4,20 @@ The native back end traces them into one C++ graph (`backends/native/tracer.py`)
 drafting on a GPU and for training (`backends/torch/ops.py`).
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
 
 Array = Any
 """[rows, width], with a row for each token of the pass. It has `+`, `-`, `*`, `shape` and slices of columns."""
 
-Activation = Literal["silu", "gelu"]
-"""Of a gated MLP, where GELU is the approximation by tanh."""
+Activation = Literal["silu", "gelu", "sigmoid", "relu2"]
+"""Of a gate, where GELU is the approximation by tanh, and relu2 is the square of ReLU."""
 
-
-@dataclass(frozen=True)
-class Weight:
-    """A tensor of a checkpoint, under the name that transformers gives it."""
-
-    name: str
-    shape: tuple[int, ...]
-    offset: float = 0  # to add to a norm's stored values. A GGUF file has it added already.
-    is_vocabulary: bool = False  # it has a row for each token
+Function = Literal["exp", "log", "softplus", "sigmoid", "tanh", "reciprocal", "sign", "sqrt"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +30,34 @@ class KvSlot:
 
 
 @dataclass(frozen=True)
+class RecurrentSlot:
+    """A named part of a sequence's state that does not grow with the text."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ConvSlot(RecurrentSlot):
+    """The last few inputs of a convolution."""
+
+    channels: int
+    taps: int
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class ScanSlot(RecurrentSlot):
+    """A matrix of key_dim by value_dim for each head."""
+
+    heads: int
+    key_heads: int  # each serves several heads
+    key_dim: int
+    value_dim: int
+    is_delta: bool = False
+    is_tiled: bool = False  # heads take the key heads in turn, and not in runs
+
+
+@dataclass(frozen=True)
 class Scoring:
     """How attention scores a query against keys."""
 
@@ -43,6 +65,56 @@ class Scoring:
     cap: float = 0  # scores are squashed to within this; 0 is not at all
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     causal: bool = True  # if not, the new rows of a sequence all see each other
+
+
+class Routing(NamedTuple):
+    """A row takes the experts with the highest scores, and weights each by its score."""
+
+    top_k: int
+    is_sigmoid: bool = False  # scores are the sigmoids of the router's logits, and not their softmax
+    renormalise: bool = True  # the weights are divided by their sum,
+    epsilon: float = 0  # plus this
+    scale: float = 1  # of the weights, at the end
+
+
+class Gating(NamedTuple):
+    """What an expert does between its projections: activation(gate) * value."""
+
+    activation: Activation
+    limit: float = 0  # if set, gates are cut off above it, and values on both sides. Then these two apply:
+    slope: float = 1  # of SiLU's sigmoid
+    value_offset: float = 0
+    gate_cap: float = 0  # with these two, it is soft_cap(gate) * sigmoid(gate) * soft_cap(value)
+    value_cap: float = 0
+
+
+class Experts(NamedTuple):
+    """Each weight has the experts as its first dimension."""
+
+    gate: Weight | None  # without one, the activation applies to the up projection
+    up: Weight
+    down: Weight
+    routing: Routing
+    gating: Gating
+    gate_bias: Weight | None = None
+    up_bias: Weight | None = None
+    down_bias: Weight | None = None
+    selection_bias: Weight | None = None  # added to the scores, for choosing only
+    scales: Weight | None = None  # of each expert's weight
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [weight for weight in (self.gate, self.up, self.down) if weight]
+
+    @property
+    def size(self) -> int:
+        """How many weights the matrices of all the experts hold."""
+        return sum(math.prod(weight.shape) for weight in self.matrices)
+
+    @property
+    def active_share(self) -> float:
+        """Of the experts, that one row uses."""
+        return self.routing.top_k / self.up.shape[0]
 
 
 class Ops(Protocol):
@@ -53,10 +125,22 @@ class Ops(Protocol):
 
     def linear(self, x: Array, weight: Weight, bias: Weight | None = None) -> Array: ...
 
+    def linear_by_head(self, x: Array, weight: Weight) -> Array:
+        """The weight has a matrix for each head of x, or one for all."""
+
+    def experts(self, x: Array, router_logits: Array, experts: Experts) -> Array:
+        """The weighted sum of each row's experts."""
+
+    def vector(self, weight: Weight) -> Array:
+        """The weight's values, flattened, as every row."""
+
+    def positions(self) -> Array:
+        """Each row's position in its text, as one column."""
+
     def add_bias(self, x: Array, bias: Weight) -> Array: ...
 
-    def rms_norm(self, x: Array, weight: Weight | None, epsilon: float) -> Array:
-        """Of each run of columns as long as the weight, such as each head. With no weight, of the whole row."""
+    def rms_norm(self, x: Array, weight: Weight | None, epsilon: float, width: int | None = None) -> Array:
+        """Of each run of columns as long as the weight, such as each head. With no weight, of `width` or of all."""
 
     def silu(self, x: Array) -> Array: ...
 
@@ -66,16 +150,44 @@ class Ops(Protocol):
     def glu(self, gates: Array, values: Array, activation: Activation) -> Array:
         """activation(gates) * values"""
 
+    def apply(self, function: Function, x: Array) -> Array: ...
+
+    def clamp(self, x: Array, low: float = -math.inf, high: float = math.inf) -> Array: ...
+
+    def repeat(self, x: Array, times: int) -> Array:
+        """Each column becomes a run of this many."""
+
+    def sum_runs(self, x: Array, width: int) -> Array:
+        """Each run of this many columns becomes its sum."""
+
     def concat(self, *parts: Array) -> Array: ...
 
     def rope(self, heads: Array, rope: Rope, head_dim: int) -> Array: ...
 
     def write_kv(self, slot: KvSlot, keys: Array, values: Array) -> None: ...
 
-    def attend(self, queries: Array, slot: KvSlot, scoring: Scoring) -> Array:
-        """Over the KV of each row's own text, which must include the row itself by now."""
+    def attend(
+        self, queries: Array, slot: KvSlot, scoring: Scoring, sinks: Array | None = None, bias: Array | None = None
+    ) -> Array:
+        """Over the KV of each row's own text, which must include the row itself by now.
+
+        `sinks` has a score for each head that draws attention to nothing. `bias` has a run for each head, which is
+        added to the scores of the row itself, of the token before it, and so on back.
+        """
+
+    def conv(self, x: Array, slot: ConvSlot, weight: Weight | None) -> Array:
+        """Over each row's own text. With no weight, it gives each tap's input side by side, the earliest first."""
+
+    def scan(self, slot: ScanSlot, queries: Array, keys: Array, values: Array, decays: Array, rates: Array) -> Array:
+        """For each head, state = decay * state + key * update, and the result is query * state.
+
+        The update is rate * value. The delta rule first takes from the value what the decayed state gives for the key.
+        """
+
+    def carry(self, x: Array) -> Array:
+        """Lets later stages read a value beside the hidden state."""
 
     def end_stage(self, hidden: Array) -> Array:
-        """A pass can be tapped, started or stopped here. Only the result may be used afterwards."""
+        """A pass can be tapped, started or stopped here. Only the result and what is carried remain."""
 
     def logits(self, x: Array, head: Weight, scale: float = 1, cap: float = 0) -> Array: ...

@@ -12,8 +12,11 @@ from forerun.backends.native.graph import Segment, kv_shape, segment_of
 from forerun.backends.native.head_start import HeadStarts
 from forerun.backends.native.kv import NativeKv
 from forerun.backends.native.kv_scales import set_kv_scales
+from forerun.backends.native.state_layout import StateLayout
 from forerun.backends.native.traced_model import TracedModel
 from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.recurrent import Recurrence, RecurrentState
+from forerun.backends.state.snapshots import Snapshots
 from forerun.errors import ForerunError
 from forerun.tree import Floats
 
@@ -40,31 +43,56 @@ class NativeBackend(PagedCaches):
         self.weight_bytes = model.packed_bytes(weights)
         self.streamed_bytes = model.streamed_bytes(weights)
         self._pool = pool
+        shape = kv_shape(model.slots, self.weights, model.recurrent_slots)
         try:
-            self._kv = NativeKv(_core.KvStore(kv_shape(model.slots, self.weights), pages))
+            self._kv = NativeKv(_core.KvStore(shape, pages))
         except MemoryError:
             name = model.checkpoint.name
             raise ForerunError(f"the system refused memory for the cache of {name}: lower memory") from None
-        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, [self._kv])
+        self._layout = layout = StateLayout(model.recurrent_slots, shape.page_bytes())
+        snapshots = Snapshots()
+        self._recurrent = None
+        if model.recurrent_slots:
+            self._recurrent = RecurrentState(self._kv.store.copy_page, layout.buffer_pages, layout.log_width, snapshots)
+        states = [self._kv, self._recurrent] if self._recurrent else [self._kv]
+        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, states, layout.fixed_pages, snapshots)
         if self.weights != "f32":  # which has a float32 KV cache
             set_kv_scales(self._kv.store, model)
-        self.loaded = model.load(weights, pool, self._kv.store)
+        self.loaded = model.load(weights, pool, self._kv.store, layout)
+        self.experts_read = 0  # by the latest pass, summed over the layers
         self._quantised_graph: _core.Graph | None = None
         self._head_starts = HeadStarts()
 
     def load_quantised_copy(self) -> None:
         """For views with `quantised_weights`, which until then run on the model's own weights."""
-        self._quantised_graph = self._quantised_graph or self.model.load("q4", self._pool, self._kv.store).graph
+        self._quantised_graph = (
+            self._quantised_graph or self.model.load("q4", self._pool, self._kv.store, self._layout).graph
+        )
 
     def forward(self, work: Sequence[Rows], spec: PassSpec = WHOLE_PASS) -> list[PassResult]:
         is_whole = spec.view is None and spec.inputs is None
-        logits, states = self._run_whole(work, spec) if is_whole else self._run_part(work, spec)
+        if self._recurrent and spec.first_layer < self.layers:
+            logits, states = self._run_recurrent(self._recurrent, work, spec, is_whole)
+        else:
+            logits, states = self._run_whole(work, spec) if is_whole else self._run_part(work, spec)
         logits_by_item = _split(logits[:, : self.vocab_size], [item.outputs for item in work])
         states_by_item = _split_states(states, work) if spec.taps else [None] * len(work)
         for item in work:
             if is_whole or item.cache.is_scratch:
                 self.add_pending(item)
         return list(map(PassResult, logits_by_item, states_by_item))
+
+    def _run_recurrent(
+        self, state: RecurrentState, work: Sequence[Rows], spec: PassSpec, is_whole: bool
+    ) -> tuple[Floats, Floats]:
+        """An early exit gives no head start here, since its log lacks the later layers."""
+        self.begin_pass(work)
+        recurrences = [state.plan(item, is_whole) for item in work]
+        result = self._run(work, spec, recurrences)
+        for item, recurrence in zip(work, recurrences, strict=True):
+            if is_whole or item.cache.is_scratch:
+                state.record(item, recurrence)
+        return result
 
     def _run_whole(self, work: Sequence[Rows], spec: PassSpec) -> tuple[Floats, Floats]:
         """Where an early exit has left a head start, only the later layers run on every row."""
@@ -106,17 +134,20 @@ class NativeBackend(PagedCaches):
             self._head_starts.record(item.cache, item_states)
         return logits, states[[taps.index(tap) for tap in spec.taps]]
 
-    def _run(self, work: Sequence[Rows], spec: PassSpec) -> tuple[Floats, Floats]:
+    def _run(
+        self, work: Sequence[Rows], spec: PassSpec, recurrences: Sequence[Recurrence] = ()
+    ) -> tuple[Floats, Floats]:
         """One call of a graph. Returns the logits of all the outputs, and the states as [taps, rows, width]."""
         view = spec.view
         graph = self._quantised_graph if view and view.quantised_weights else None
-        logits, _, states = (graph or self.loaded.graph).run(
+        logits, _, states, self.experts_read = (graph or self.loaded.graph).run(
             [self._segment_through(view, item) if view else segment_of(item) for item in work],
             [] if spec.inputs is None else [spec.inputs.ravel()],
             self._stages(spec),
             [self.model.decoder.stage_giving[tap] for tap in spec.taps],
             spec.wanted,
             threading.current_thread() is threading.main_thread(),  # only there can a signal stop a pass
+            recurrences,
         )
         assert logits is not None
         rows = sum(len(item.tokens) for item in work)

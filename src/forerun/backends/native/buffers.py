@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from forerun.backends.native.tracer import Node, Value
 
 # These can write their result over an input.
-_IN_PLACE = ("add", "times", "scale", "add_bias", "rms_norm", "silu", "gelu", "glu", "rope")
+_IN_PLACE = ("add", "times", "scale", "shift", "apply", "clamp", "add_bias", "rms_norm", "silu", "gelu", "glu", "rope")
 HIDDEN_BUFFER = 0
 """Holds the hidden state between stages, where a pass can read it or start from it."""
 
@@ -45,7 +45,7 @@ class BufferPlan:
         elif spent := self._spent_input(node, index):
             place = self.place(spent)
         else:
-            place = self._free_buffer(node.width, index), 0
+            place = self._free_buffer(node, index), 0
         buffer = place[0]
         last_read = max((reader for reader, _ in self._reads[node]), default=index)
         self._places[node] = place
@@ -63,9 +63,10 @@ class BufferPlan:
                 return value
         return None
 
-    def _free_buffer(self, width: int, index: int) -> int:
-        for buffer, buffer_width in enumerate(self.widths):
-            if buffer_width == width and self._busy_until[buffer] < index:
+    def _free_buffer(self, node: Node, index: int) -> int:
+        for buffer, width in enumerate(self.widths):
+            would_be_overwritten = node.op == "carry" and buffer == HIDDEN_BUFFER
+            if width == node.width and self._busy_until[buffer] < index and not would_be_overwritten:
                 return buffer
-        self.widths.append(width)
+        self.widths.append(node.width)
         return len(self.widths) - 1

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from forerun import _core
-from forerun.nn.ops import Weight
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 
@@ -26,7 +26,7 @@ class NativeEmbeddings:
         return np.array([self._table().unpack(token) for token in tokens])
 
     def products(self, tokens: Sequence[int]) -> Floats:
-        products, _, _ = self._graph.run([], [self.rows(tokens).ravel()])
+        products, *_ = self._graph.run([], [self.rows(tokens).ravel()])
         assert products is not None
         return products[:, : self._vocab_size]
 

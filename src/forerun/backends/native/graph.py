@@ -6,13 +6,16 @@ from typing import Protocol
 from forerun import _core
 from forerun.backends.base import Rows
 from forerun.backends.native.buffers import BufferPlan
+from forerun.backends.native.state_layout import StateLayout, largest_block_bytes
 from forerun.backends.native.tracer import Node, Value
-from forerun.nn.ops import KvSlot, Weight
+from forerun.errors import ForerunError
+from forerun.nn.ops import Experts, KvSlot, RecurrentSlot
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 # These need a row's token or position, so they run on every row of a pass.
-_POSITIONAL = ("embed", "rope", "write_kv", "attend")
+_POSITIONAL = ("embed", "rope", "write_kv", "attend", "conv", "scan", "positions")
 
 Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, int, int]
 """One sequence's share of a pass, as in csrc/batch.h."""
@@ -30,9 +33,9 @@ def segment_of(item: Rows) -> Segment:
     return cache.pages, len(cache.tokens), [*cache.pending_parents, *item.parents], item.tokens, item.outputs, 0, 0
 
 
-def kv_shape(slots: Sequence[KvSlot], weights: str) -> _core.KvShape:
+def kv_shape(slots: Sequence[KvSlot], weights: str, recurrent: Sequence[RecurrentSlot] = ()) -> _core.KvShape:
     precision = _core.Format.f32 if weights == "f32" else _core.Format.f16
-    return _core.KvShape(precision, [(slot.heads, slot.head_dim) for slot in slots])
+    return _core.KvShape(precision, [(slot.heads, slot.head_dim) for slot in slots], largest_block_bytes(recurrent))
 
 
 def last_on_every_row(nodes: Sequence[Node]) -> int | None:
@@ -46,9 +49,10 @@ def build_graph(
     pool: _core.Pool,
     store: _core.KvStore | None = None,
     slots: Sequence[KvSlot] = (),
+    layout: StateLayout | None = None,
 ) -> _core.Graph:
     """`slots` are the store's layers, in order."""
-    builder = _Builder(_core.Graph(pool, store), BufferPlan(nodes), weights, slots)
+    builder = _Builder(_core.Graph(pool, store), BufferPlan(nodes), weights, slots, layout)
     narrowing = last_on_every_row(nodes)
     for index, node in enumerate(nodes):
         builder.add(node)
@@ -58,10 +62,18 @@ def build_graph(
 
 
 class _Builder:
-    def __init__(self, graph: _core.Graph, plan: BufferPlan, weights: LoadedWeights, slots: Sequence[KvSlot]) -> None:
+    def __init__(
+        self,
+        graph: _core.Graph,
+        plan: BufferPlan,
+        weights: LoadedWeights,
+        slots: Sequence[KvSlot],
+        layout: StateLayout | None,
+    ) -> None:
         self.graph = graph
         self.plan = plan
         self._weights = weights
+        self._layout = layout
         self._layers = {slot: layer for layer, slot in enumerate(slots)}
         self._ropes: dict[Rope, int] = {}
         for width in plan.widths:
@@ -81,6 +93,15 @@ class _Builder:
                 for matrix in self._weights.matrices(node.weights):
                     graph.linear(matrix, inputs[0], self._result(node, first, matrix.channels))
                     first += matrix.channels
+            case "linear_by_head":
+                (matrix,) = self._weights.matrices(node.weights)
+                graph.linear_by_head(matrix, node.weights[0].shape[0], inputs[0], self._result(node))
+            case "experts":
+                graph.experts(self._experts(*node.settings), inputs[0], inputs[1], self._result(node))
+            case "vector":
+                graph.constant(self._vector(node), self._result(node))
+            case "positions":
+                graph.positions(self._result(node))
             case "add":
                 graph.add(inputs[0], inputs[1], self._result(node))
             case "times":
@@ -88,11 +109,13 @@ class _Builder:
             case "scale":
                 (factor,) = node.settings
                 graph.scale(inputs[0], factor, self._result(node))
+            case "shift":
+                graph.add_bias(inputs[0], node.settings * node.width, self._result(node))
             case "add_bias":
                 graph.add_bias(inputs[0], self._vector(node), self._result(node))
             case "rms_norm":
-                (epsilon,) = node.settings
-                weight = self._vector(node) if node.weights else [1.0] * node.width
+                epsilon, width = node.settings
+                weight = self._vector(node) if node.weights else [1.0] * width
                 graph.rms_norm(inputs[0], weight, epsilon, self._result(node))
             case "silu":
                 graph.silu(inputs[0], self._result(node))
@@ -101,7 +124,17 @@ class _Builder:
             case "glu":
                 (activation,) = node.settings
                 graph.glu(_core.Activation[activation], inputs[0], inputs[1], self._result(node))
-            case "concat":
+            case "apply":
+                (function,) = node.settings
+                graph.apply(_core.Function[function], inputs[0], self._result(node))
+            case "clamp":
+                low, high = node.settings
+                graph.clamp(inputs[0], low, high, self._result(node))
+            case "repeat":
+                graph.repeat(inputs[0], self._result(node))
+            case "sum_runs":
+                graph.sum_runs(inputs[0], self._result(node))
+            case "concat" | "carry":
                 self._copy_inputs(node)
             case "rope":
                 rope, head_dim = node.settings
@@ -111,9 +144,23 @@ class _Builder:
                 (slot,) = node.settings
                 graph.write_kv(self._layers[slot], inputs[0], inputs[1])
             case "attend":
-                slot, scoring = node.settings
+                slot, scoring, term_names = node.settings
+                terms = dict(zip(term_names, inputs[1:], strict=True))
                 settings = scoring.scale, scoring.cap, scoring.window, scoring.causal
-                graph.attend(self._layers[slot], inputs[0], *settings, self._result(node))
+                graph.attend(
+                    self._layers[slot], inputs[0], *settings, self._result(node), terms.get("sinks"), terms.get("bias")
+                )
+            case "conv":
+                (slot,) = node.settings
+                by_channel = self._vector(node) if node.weights else []
+                by_tap = [weight for tap in range(slot.taps) for weight in by_channel[tap :: slot.taps]]
+                convolution = _core.Convolution(slot.taps, slot.dilation, by_tap)
+                graph.conv(convolution, self._state_slot(slot), inputs[0], self._result(node))
+            case "scan":
+                (slot,) = node.settings
+                scan = _core.Scan(slot.heads, slot.key_heads, slot.is_delta, slot.is_tiled)
+                queries, keys, values, decays, rates = inputs
+                graph.scan(scan, self._state_slot(slot), queries, keys, values, decays, rates, self._result(node))
             case "end_stage":
                 self._copy_inputs(node)
                 graph.stage()
@@ -142,7 +189,33 @@ class _Builder:
             first += value.width
 
     def _vector(self, node: Node) -> list[float]:
-        return list(self._weights.vector(node.weights[0]).tolist())
+        return self._values(node.weights[0])
+
+    def _values(self, weight: Weight | None) -> list[float]:
+        return list(self._weights.vector(weight).ravel().tolist()) if weight else []
+
+    def _experts(self, experts: Experts) -> _core.Experts:
+        def projection(weight: Weight, bias: Weight | None) -> _core.GroupedLinear:
+            (matrix,) = self._weights.matrices([weight])
+            return _core.GroupedLinear(matrix, self._values(bias))
+
+        top_k, is_sigmoid, renormalise, epsilon, scale = experts.routing
+        scales = [scale * each for each in self._values(experts.scales) or [1.0] * experts.up.shape[0]]
+        activation, *limits = experts.gating
+        return _core.Experts(
+            gate=projection(experts.gate, experts.gate_bias) if experts.gate else None,
+            up=projection(experts.up, experts.up_bias),
+            down=projection(experts.down, experts.down_bias),
+            routing=_core.Routing(
+                top_k, is_sigmoid, renormalise, epsilon, self._values(experts.selection_bias), scales
+            ),
+            gating=_core.Gating(_core.Activation[activation], *limits),
+        )
+
+    def _state_slot(self, slot: RecurrentSlot) -> _core.StateSlot:
+        if self._layout is None:
+            raise ForerunError("only a language model can have recurrent layers: leave them out of the drafter")
+        return self._layout.slot(slot)
 
     def _rope(self, rope: Rope) -> int:
         if rope not in self._ropes:

@@ -13,7 +13,7 @@ from forerun import _core
 from forerun.backends.native.traced_model import TracedModel
 from forerun.backends.native.tracer import Value
 from forerun.models.tensors import Checkpoint
-from forerun.nn.ops import Weight
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 # A layer is left as it is while the bound on its keys or values lies in this range. Below it, usual values, which are

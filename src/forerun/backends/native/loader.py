@@ -1,5 +1,6 @@
 """What a model will take in memory and time on the native back end, known before it is loaded."""
 
+import math
 from functools import cached_property, partial
 
 from forerun import _core
@@ -7,6 +8,7 @@ from forerun.backends.base import CostHint
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.embeddings import NativeEmbeddings
 from forerun.backends.native.graph import kv_shape
+from forerun.backends.native.state_layout import FLOAT_SIZE, StateLayout
 from forerun.backends.native.traced_model import TracedModel
 from forerun.backends.native.trained import NativeTrained
 from forerun.backends.trained import TrainedPlan, weights_in_a_step
@@ -16,7 +18,8 @@ from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.model import Model
 from forerun.models.tensors import FLOAT_BYTES
 from forerun.nn.layers import Attention
-from forerun.nn.ops import KvSlot
+from forerun.nn.ops import KvSlot, RecurrentSlot
+from forerun.nn.weights import Weight
 
 # A usual machine, in bytes or multiply-adds a second. The planner measures the real one as it goes.
 _BANDWIDTH = 25e9
@@ -32,7 +35,6 @@ _SAMPLE_SIDE = 2**15  # of a matrix so large that its padding does not count
 class NativeLoader:
     name = "native"
     accelerator: str | None = None
-    fixed_pages = 0  # every family's state is KV
     backend: NativeBackend  # once it has started
 
     def __init__(self, model: Model, weights: str, pool: _core.Pool) -> None:
@@ -57,11 +59,24 @@ class NativeLoader:
     def page_bytes(self) -> int:
         return self.kv_shape().page_bytes()
 
+    @property
+    def fixed_pages(self) -> int:
+        return self._state_layout.fixed_pages
+
+    @property
+    def node_bytes(self) -> int:
+        return self._state_layout.log_width * FLOAT_SIZE
+
     @cached_property
     def cost_hint(self) -> CostHint:
+        decoder = self._decoder
+        tables = {weight for weight in decoder.find(Weight) if weight.is_vocabulary} - {decoder.head.weight}
+        multiplied = decoder.active_size - sum(math.prod(table.shape) for table in tables)
+        weight_bytes = self.estimated_bytes(self.packed) * multiplied / self._weight_count
+        state_bytes = self._state_layout.state_bytes
         return CostHint(
-            reading=self.estimated_bytes(self.packed) / _BANDWIDTH,
-            row=self._weight_count / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE),
+            reading=(weight_bytes + state_bytes) / _BANDWIDTH,
+            row=multiplied / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE) + state_bytes / _FLOAT_RATE,
             slot=self.page_bytes / _core.PAGE_SLOTS / _KV_BANDWIDTH,
             pair=sum(attention.pair_cost for attention in self._decoder.find(Attention)) / _ATTENTION_RATE,
         )
@@ -97,7 +112,7 @@ class NativeLoader:
         )
 
     def kv_shape(self) -> _core.KvShape:
-        return kv_shape(self._decoder.find(KvSlot), self.packed)
+        return kv_shape(self._decoder.find(KvSlot), self.packed, self._decoder.find(RecurrentSlot))
 
     def estimated_bytes(self, packed: str) -> int:
         """Of the weights in this format. It needs no download, except for a GGUF file's mix of types."""
@@ -113,6 +128,10 @@ class NativeLoader:
                 f"{self._model.name} needs {format_size(size)} of memory and {format_size(free)} is free: {advice} "
                 "(if more can be freed or swapped, set FORERUN_FREE_MEMORY to that size)"
             )
+
+    @cached_property
+    def _state_layout(self) -> StateLayout:
+        return StateLayout(self._decoder.find(RecurrentSlot), self.page_bytes)
 
     @cached_property
     def _stored_format(self) -> str:

@@ -1,18 +1,21 @@
 """A language model's trace, matched with its checkpoint and loaded into a graph."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from forerun import _core
 from forerun.backends.native.graph import build_graph, last_on_every_row
+from forerun.backends.native.state_layout import StateLayout
 from forerun.backends.native.tracer import Node, Tracer
 from forerun.backends.native.weights import Stack, load_matrices
 from forerun.errors import ForerunError
 from forerun.models.tensor_names import HEAD
+from forerun.models.tensor_parts import matched
 from forerun.models.tensors import Checkpoint
 from forerun.nn.decoder import Decoder
-from forerun.nn.ops import KvSlot, Weight
+from forerun.nn.ops import KvSlot, RecurrentSlot
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 
@@ -29,26 +32,25 @@ class TracedModel:
     def __init__(self, decoder: Decoder, checkpoint: Checkpoint) -> None:
         """Reads no weights. Raises ForerunError unless the checkpoint has the decoder's tensors, and no others."""
         self.decoder = decoder.with_own_head() if HEAD in checkpoint.tensors else decoder
-        self.checkpoint = checkpoint
+        self.checkpoint = matched(checkpoint, self.decoder.find(Weight), group_rows=_core.PANEL)
         self.slots = self.decoder.find(KvSlot)
-        weights = self.decoder.find(Weight)
-        tensors = {weight.name: checkpoint.tensor(weight.name, *weight.shape) for weight in weights}
-        for name in checkpoint.tensors:
-            if name not in tensors:
-                raise checkpoint.mismatch(f"{name!r:.100} has no place in the model")
+        self.recurrent_slots = self.decoder.find(RecurrentSlot)
 
         tracer = Tracer()
         self.decoder(tracer)
         self.nodes = tracer.finish()
+        tensors = self.checkpoint.tensors
         self.stacks = {
-            _stack_name(node.weights): Stack([tensors[weight.name] for weight in node.weights], node.op != "linear")
+            _stack_name(stack): Stack(
+                [tensors[weight.name] for weight in stack], stack[0].is_vocabulary, stack[0].keeps_type
+            )
             for node in self.nodes
-            if node.op in ("embed", "linear", "logits")
+            for stack in node.stacks
         }
 
     def main_format(self, weights: str) -> str:
         """The format of most of the layers' weights, by their largest matrix."""
-        in_layers = (stack for stack in self.stacks.values() if not stack.is_vocabulary)
+        in_layers = (stack for stack in self.stacks.values() if not (stack.is_vocabulary or stack.keeps_type))
         largest = max(in_layers, key=lambda stack: math.prod(stack.shape))
         return largest.parts(weights)[0].format(weights).name
 
@@ -56,19 +58,20 @@ class TracedModel:
         return sum(stack.packed_bytes(weights) for stack in self.stacks.values())
 
     def streamed_bytes(self, weights: str) -> int:
-        """What a pass reads: all but a table of embeddings that is not also the head."""
-        embeddings = self.decoder.embedding.weight
-        if embeddings == self.decoder.head.weight:
-            return self.packed_bytes(weights)
-        return self.packed_bytes(weights) - self.stacks[_stack_name([embeddings])].packed_bytes(weights)
+        """What a pass of one row reads. Of a table of embeddings that is not also the head, that is nothing."""
+        return round(
+            sum(
+                share * self.stacks[_stack_name(stack)].packed_bytes(weights)
+                for stack, share in _multiplied(self.nodes)
+            )
+        )
 
     def multiply_adds(self, with_logits: bool) -> int:
         """In the matrix products of one row."""
-        nodes: Sequence[Node] = self.nodes if with_logits else self.nodes[: last_on_every_row(self.nodes)]
-        products = (node for node in nodes if node.op in ("linear", "logits"))
-        return sum(math.prod(weight.shape) for node in products for weight in node.weights)
+        nodes = self.nodes if with_logits else self.nodes[: last_on_every_row(self.nodes)]
+        return round(sum(share * math.prod(weight.shape) for stack, share in _multiplied(nodes) for weight in stack))
 
-    def load(self, weights: str, pool: _core.Pool, store: _core.KvStore) -> LoadedModel:
+    def load(self, weights: str, pool: _core.Pool, store: _core.KvStore, layout: StateLayout) -> LoadedModel:
         try:
             arena = _core.Arena(self.packed_bytes(weights))
             matrices = load_matrices(arena, self.checkpoint, self.stacks, weights, pool.threads)
@@ -78,7 +81,7 @@ class TracedModel:
         packed = _PackedWeights(self.checkpoint, matrices)
         (embeddings,) = packed.matrices([self.decoder.embedding.weight])
         (head,) = packed.matrices([self.decoder.head.weight])
-        return LoadedModel(build_graph(self.nodes, packed, pool, store, self.slots), arena, embeddings, head)
+        return LoadedModel(build_graph(self.nodes, packed, pool, store, self.slots, layout), arena, embeddings, head)
 
 
 class _PackedWeights:
@@ -91,6 +94,14 @@ class _PackedWeights:
 
     def vector(self, weight: Weight) -> Floats:
         return self._checkpoint.vector(weight)
+
+
+def _multiplied(nodes: Sequence[Node]) -> Iterator[tuple[list[Weight], float]]:
+    """Each stack that is multiplied, with the share of it that one row uses."""
+    for node in nodes:
+        if node.op != "embed":
+            share = node.settings[0].active_share if node.op == "experts" else 1
+            yield from ((stack, share) for stack in node.stacks)
 
 
 def _stack_name(weights: Sequence[Weight]) -> str:

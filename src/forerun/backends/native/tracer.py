@@ -1,11 +1,13 @@
 """Runs a network on placeholders, and so records its ops."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.nn.ops import Activation, KvSlot, Scoring, Weight
+from forerun.nn.ops import Activation, ConvSlot, Experts, Function, KvSlot, ScanSlot, Scoring
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
 
 # These have an effect beyond their result, so they stay even if nothing reads it.
 _EFFECTS = ("input", "write_kv", "end_stage", "output_state", "logits")
@@ -22,6 +24,13 @@ class Node:
     weights: list[Weight] = field(default_factory=list)
     stage: int = 0
 
+    @property
+    def stacks(self) -> list[list[Weight]]:
+        """The matrices that it multiplies or looks up, each a list of weights that share one product."""
+        if self.op == "experts":
+            return [[weight] for weight in self.settings[0].matrices]
+        return [self.weights] if self.op in ("embed", "linear", "linear_by_head", "logits") else []
+
 
 @dataclass(frozen=True)
 class Value:
@@ -36,10 +45,12 @@ class Value:
     def shape(self) -> tuple[None, int]:
         return None, self.width
 
-    def __add__(self, other: "Value") -> "Value":
-        return self.tracer.record("add", (self, other), self.width)
+    def __add__(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return self.tracer.record("add", (self, other), self.width)
+        return self.tracer.record("shift", (self,), self.width, other)
 
-    def __sub__(self, other: "Value") -> "Value":
+    def __sub__(self, other: "Value | float") -> "Value":
         return self + other * -1
 
     def __mul__(self, other: "Value | float") -> "Value":
@@ -65,7 +76,7 @@ class Tracer:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._stage = 0
-        self._projections: dict[Value, Node] = {}  # by their input
+        self._projections: dict[tuple[Value, bool], Node] = {}  # by their input, and whether they keep their type
 
     def finish(self) -> list[Node]:
         """The nodes that matter, in order. Inputs come first, since a pass fills them in before it starts."""
@@ -80,7 +91,7 @@ class Tracer:
     def record(
         self, op: str, inputs: tuple[Value, ...], width: int, *settings: Any, weight: Weight | None = None
     ) -> Value:
-        if any(value.node.stage != self._stage for value in inputs):
+        if any(value.node.stage != self._stage and value.node.op != "carry" for value in inputs):
             raise ForerunError("only the hidden state can pass from one stage of a network to the next")
         node = Node(op, inputs, width, settings, [weight] if weight else [], self._stage)
         self._nodes.append(node)
@@ -96,9 +107,10 @@ class Tracer:
         return self.record("embed", (), table.shape[1], weight=table)
 
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        if x not in self._projections:
-            self._projections[x] = self.record("linear", (x,), 0).node
-        node = self._projections[x]
+        key = x, weight.keeps_type
+        if key not in self._projections:
+            self._projections[key] = self.record("linear", (x,), 0).node
+        node = self._projections[key]
         if weight not in node.weights:
             node.weights.append(weight)
             node.width += weight.shape[0]
@@ -106,11 +118,24 @@ class Tracer:
         product = Value(node, first, weight.shape[0], self)
         return self.add_bias(product, bias) if bias else product
 
+    def linear_by_head(self, x: Value, weight: Weight) -> Value:
+        _, outputs, inputs = weight.shape
+        return self.record("linear_by_head", (x,), x.width // inputs * outputs, weight=weight)
+
+    def experts(self, x: Value, router_logits: Value, experts: Experts) -> Value:
+        return self.record("experts", (x, router_logits), x.width, experts)
+
+    def vector(self, weight: Weight) -> Value:
+        return self.record("vector", (), math.prod(weight.shape), weight=weight)
+
+    def positions(self) -> Value:
+        return self.record("positions", (), 1)
+
     def add_bias(self, x: Value, bias: Weight) -> Value:
         return self.record("add_bias", (x,), x.width, weight=bias)
 
-    def rms_norm(self, x: Value, weight: Weight | None, epsilon: float) -> Value:
-        return self.record("rms_norm", (x,), x.width, epsilon, weight=weight)
+    def rms_norm(self, x: Value, weight: Weight | None, epsilon: float, width: int | None = None) -> Value:
+        return self.record("rms_norm", (x,), x.width, epsilon, width or x.width, weight=weight)
 
     def silu(self, x: Value) -> Value:
         return self.record("silu", (x,), x.width)
@@ -121,6 +146,18 @@ class Tracer:
     def glu(self, gates: Value, values: Value, activation: Activation) -> Value:
         return self.record("glu", (gates, values), gates.width, activation)
 
+    def apply(self, function: Function, x: Value) -> Value:
+        return self.record("apply", (x,), x.width, function)
+
+    def clamp(self, x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
+        return self.record("clamp", (x,), x.width, low, high)
+
+    def repeat(self, x: Value, times: int) -> Value:
+        return self.record("repeat", (x,), x.width * times)
+
+    def sum_runs(self, x: Value, width: int) -> Value:
+        return self.record("sum_runs", (x,), x.width // width)
+
     def concat(self, *parts: Value) -> Value:
         return parts[0] if len(parts) == 1 else self.record("concat", parts, sum(part.width for part in parts))
 
@@ -130,12 +167,25 @@ class Tracer:
     def write_kv(self, slot: KvSlot, keys: Value, values: Value) -> None:
         self.record("write_kv", (keys, values), 0, slot)
 
-    def attend(self, queries: Value, slot: KvSlot, scoring: Scoring) -> Value:
-        return self.record("attend", (queries,), queries.width, slot, scoring)
+    def attend(
+        self, queries: Value, slot: KvSlot, scoring: Scoring, sinks: Value | None = None, bias: Value | None = None
+    ) -> Value:
+        terms = {name: value for name, value in (("sinks", sinks), ("bias", bias)) if value}
+        return self.record("attend", (queries, *terms.values()), queries.width, slot, scoring, tuple(terms))
+
+    def conv(self, x: Value, slot: ConvSlot, weight: Weight | None) -> Value:
+        return self.record("conv", (x,), x.width if weight else x.width * slot.taps, slot, weight=weight)
+
+    def scan(self, slot: ScanSlot, queries: Value, keys: Value, values: Value, decays: Value, rates: Value) -> Value:
+        return self.record("scan", (queries, keys, values, decays, rates), values.width, slot)
+
+    def carry(self, x: Value) -> Value:
+        return self.record("carry", (x,), x.width)
 
     def end_stage(self, hidden: Value) -> Value:
         carried = self.record("end_stage", (hidden,), hidden.width)
         self._stage += 1
+        self._projections = {}
         carried.node.stage = self._stage
         return carried
 

@@ -13,7 +13,7 @@ from forerun.backends.native.weights import QUANTISED, reads_streams_faster
 from forerun.backends.state.paged_kv import PagedKv
 from forerun.backends.trained import Job, TrainedBackend, tokens_of
 from forerun.models.drafters.drafter import TrainedDrafter
-from forerun.nn.ops import Weight
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 
@@ -74,7 +74,7 @@ class NativeTrained(TrainedBackend):
         tokens = tokens_of(work)
         arrays = [] if inputs is None else [inputs.ravel()]
         arrays += [self.drafter.embed(tokens, table, self._target_embeddings.rows).ravel() for table in tables]
-        logits, states, _ = graph.run(list(map(segment_of, work)) if self._store else [], arrays)
+        logits, states, *_ = graph.run(list(map(segment_of, work)) if self._store else [], arrays)
         if logits is None or states is None:
             return []
         return [states, logits[:, : len(self.drafter.vocabulary)]]

@@ -28,11 +28,13 @@ class Views:
     def __init__(self, loader: NativeLoader, decoder: Decoder) -> None:
         if any(len(layer) != 2 for layer in decoder.layers):
             raise UnavailableError("views need layers of two sublayers each: choose another recipe")
+        if decoder.carries_more:
+            raise UnavailableError("views need layers that pass on only the hidden state: choose another recipe")
         self._loader = loader
         self._decoder = decoder
         self.layers, _, self.vocab_size = decoder.dimensions
         self._head_size = decoder.head.matrix_size
-        self._sizes = [sublayer.matrix_size for sublayer in decoder.sublayers]
+        self._sizes = [sublayer.active_size for sublayer in decoder.sublayers]
         self._attends = [bool(sublayer.find(Attention)) for sublayer in decoder.sublayers]
         self.extra_bytes = 0  # for the 4-bit copy of the weights
         self.extra_page_bytes = 0  # and of each page
@@ -66,7 +68,9 @@ class Views:
         kept_size = sum(self._sizes[sublayer] for sublayer in kept)
         weights_share = (self._head_size + kept_size) / (self._head_size + sum(self._sizes))
         # What a window still reads does not grow with the text, and `cost_share` adds it.
-        attention_share = 0 if view.window else sum(self._attends[sublayer] for sublayer in kept) / sum(self._attends)
+        attention_share = (
+            0 if view.window else sum(self._attends[sublayer] for sublayer in kept) / max(1, sum(self._attends))
+        )
         attention_share = max(_LEAST_ATTENTION, attention_share)
 
         reading = whole.reading * weights_share

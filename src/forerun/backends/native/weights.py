@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import compress, groupby
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -41,9 +41,10 @@ class Stack:
 
     tensors: Sequence[Tensor]
     is_vocabulary: bool = False
+    keeps_type: bool = False
 
     def format(self, weights: str) -> _core.Format:
-        if weights == "auto":
+        if weights == "auto" or self.keeps_type:
             stored = {_core.STORED_TYPES.get(tensor.dtype, "f32") for tensor in self.tensors}
             return _core.Format[stored.pop() if len(stored) == 1 else "f32"]
         # Errors in the head reach the logits with nothing to average them out.
@@ -54,10 +55,15 @@ class Stack:
         return sum(tensor.shape[0] for tensor in self.tensors), self.tensors[0].shape[1]
 
     def parts(self, weights: str) -> list["Stack"]:
-        """Tensors of different types stay apart, if each starts on a panel, the kernels' block of output channels."""
-        if weights != "auto" or any(tensor.shape[0] % _core.PANEL for tensor in self.tensors[:-1]):
-            return [self]
-        return [Stack(list(run), self.is_vocabulary) for _, run in groupby(self.tensors, lambda tensor: tensor.dtype)]
+        """Tensors of different types stay apart where the next starts on a panel, the kernels' block of channels."""
+        runs = [[self.tensors[0]]]
+        channel = 0
+        for before, tensor in pairwise(self.tensors):
+            channel += before.shape[0]
+            if weights == "auto" and tensor.dtype != before.dtype and channel % _core.PANEL == 0:
+                runs.append([])
+            runs[-1].append(tensor)
+        return [replace(self, tensors=run) for run in runs]
 
     def packed_bytes(self, weights: str) -> int:
         return sum(_core.Matrix.bytes_for(part.format(weights), *part.shape) for part in self.parts(weights))

@@ -1,14 +1,17 @@
 """Which cache has which pages."""
 
 from collections.abc import Sequence
-from itertools import count, filterfalse
+from itertools import count, filterfalse, islice
 from weakref import WeakKeyDictionary
 
 from forerun.backends.base import Cache, Rows, Shapes
 from forerun.backends.state.layer_state import LayerState
 from forerun.backends.state.prefixes import Node, PrefixTree, common_prefix
+from forerun.backends.state.snapshots import Snapshots
 from forerun.errors import EngineError
 from forerun.models.inputs import Attachment
+
+_SNAPSHOT_SHARE = 4  # snapshots take at most one page in this many, but one of them is always allowed
 
 
 class PagedCaches:
@@ -18,7 +21,7 @@ class PagedCaches:
     are kept after their last cache has closed, until the room is wanted. The lowest pages go first, so that memory is
     touched only as it is needed.
 
-    A page is free when neither an open cache nor the prefix tree lists it. With no free list or counts to keep in
+    A page is free when neither an open cache nor the prefix cache lists it. With no free list or counts to keep in
     step, an interrupt cannot lose one.
     """
 
@@ -32,6 +35,7 @@ class PagedCaches:
         idle_pages: int | None = None,
         states: Sequence[LayerState] = (),
         fixed_pages: int = 0,
+        snapshots: Snapshots | None = None,
     ) -> None:
         self.total_pages = total_pages
         self.page_slots = page_slots
@@ -40,6 +44,7 @@ class PagedCaches:
         self._states = states
         self._shares_pages = all(state.shares_pages for state in states)
         self._tree = PrefixTree()
+        self._snapshots = snapshots or Snapshots()
         self._open: WeakKeyDictionary[Cache, Node] = WeakKeyDictionary()  # each cache's last shared page
 
     @property
@@ -48,7 +53,7 @@ class PagedCaches:
 
     @property
     def cached_pages(self) -> int:
-        return len(self._tree.by_page.keys() - self._in_use())
+        return len(self._tree.by_page.keys() - self._in_use()) + len(self._snapshots.pages)
 
     def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
         prefix, _ = self._resumable_prefix(list(tokens), owner)
@@ -56,10 +61,12 @@ class PagedCaches:
 
     def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
         tokens = list(tokens)
+        matched = len(self._match(tokens, owner)[0].tokens) if self.fixed_pages else 0
         while True:
             prefix, node = self._resumable_prefix(tokens, owner)
             prefix.attachment = attachment
             if cache := self._fork(prefix, node):
+                cache.matched = matched
                 return cache
             # Whole pages need no copy, and an empty cache needs no page at all.
             whole_pages = node.depth * self.page_slots
@@ -71,27 +78,29 @@ class PagedCaches:
             cache.scratch_forks.append(fork)
         return fork
 
-    def reserve(self, cache: Cache, rows: int) -> bool:
+    def reserve(self, cache: Cache, rows: int, spared: Sequence[int] = ()) -> bool:
+        """The `spared` pages are not taken from the prefix cache."""
         slots = len(cache.tokens) + len(cache.pending_tokens) + rows
         for_tokens = max(0, self._pages_for(slots) - len(cache.pages))
-        fixed = self.fixed_pages - len(cache.fixed_pages) if slots else 0
+        fixed = self.fixed_pages - len(cache.fixed_pages) if slots and not cache.is_scratch else 0
         if for_tokens + fixed == 0:
             return True
-        pages = self._take_pages(for_tokens + fixed)
+        pages = self._take_pages(for_tokens + fixed, spared)
         if pages is None and not cache.is_scratch:
             for scratch in [other for other in self._open if other.is_scratch]:
                 self.close(scratch)
-            pages = self._take_pages(for_tokens + fixed)
+            pages = self._take_pages(for_tokens + fixed, spared)
         if pages is None:
             return False
         for state in self._states:
             state.reserve(cache, pages)
-        cache.pages += pages[:for_tokens]
         cache.fixed_pages += pages[for_tokens:]
+        cache.pages += pages[:for_tokens]
         return True
 
     def commit(self, cache: Cache, tokens: Sequence[int]) -> None:
         path = cache.pending_path(tokens)
+        path = path[: min((state.committable(cache, path) for state in self._states), default=len(path))]
         # Cleared first: if the move is interrupted, the tokens are computed again.
         cache.pending_tokens, cache.pending_parents = [], []
         for state in self._states:
@@ -99,6 +108,7 @@ class PagedCaches:
         cache.tokens += tokens[: len(path)]
         self.drop_pending(cache)
         self._share_full_pages(cache)
+        self._take_snapshots(cache)
 
     def close(self, cache: Cache) -> None:
         self.drop_pending(cache)
@@ -107,6 +117,7 @@ class PagedCaches:
         node = self._open.pop(cache, None)
         if node is None:
             return
+        snapshots = [state.snapshot(cache, is_closing=True) for state in self._states]
         for state in self._states:
             state.free(cache)
         tokens, pages = cache.tokens, cache.pages
@@ -114,11 +125,13 @@ class PagedCaches:
         if self._is_shared(cache):
             tail = tokens[node.depth * self.page_slots :]
             self._tree.touch(self._tree.add(node, tail, pages[-1]) if tail else node)
+            for snapshot in filter(None, snapshots):
+                self._snapshots.add(snapshot)
             self._trim_idle_pages()
 
     def forget(self) -> None:
         in_use = self._in_use()
-        while self._tree.evict(in_use) is not None:
+        while self._tree.evict(in_use) is not None or self._snapshots.evict():
             pass
 
     def begin_pass(self, work: Sequence[Rows]) -> None:
@@ -156,7 +169,7 @@ class PagedCaches:
             is_scratch=scratch,
         )
         self._open[fork] = node
-        if not self.reserve(fork, len(source.tokens) - shared_tokens):
+        if not self.reserve(fork, len(source.tokens) - shared_tokens, spared=source.fixed_pages):
             del self._open[fork]
             return None
         for state in self._states:
@@ -170,21 +183,37 @@ class PagedCaches:
         is_in_use = cache.pending_tokens or any(fork.is_open for fork in cache.scratch_forks)
         return self._shares_pages and not is_in_use
 
-    def _take_pages(self, wanted: int) -> list[int] | None:
+    def _take_pages(self, wanted: int, spared: Sequence[int] = ()) -> list[int] | None:
         """Free ones first, and then those that the prefix cache used longest ago."""
-        in_use = self._in_use()
+        in_use = self._in_use().union(spared)
         if wanted > self.total_pages - len(in_use):
             return None
-        unlisted = filterfalse(in_use.__contains__, filterfalse(self._tree.by_page.__contains__, count()))
-        pages = []
-        for _ in range(wanted):
-            page = next(unlisted)
-            if page >= self.total_pages:
-                evicted = self._tree.evict(in_use)
-                assert evicted is not None
-                page = evicted
-            pages.append(page)
-        return pages
+        while True:
+            listed = in_use.union(self._tree.by_page, self._snapshots.pages)
+            lacking = wanted - (self.total_pages - len(listed))
+            if lacking <= 0:
+                return list(islice(filterfalse(listed.__contains__, count()), wanted))
+            self._evict(lacking, in_use)
+
+    def _evict(self, pages: int, in_use: set[int]) -> None:
+        """Frees a snapshot, or up to this many pages of KV. Each is useless without the other, so the larger gives."""
+        idle_kv = len(self._tree.by_page.keys() - in_use)
+        if len(self._snapshots.pages - in_use) >= idle_kv and self._snapshots.evict(in_use):
+            return
+        assert idle_kv
+        for _ in range(min(pages, idle_kv)):
+            evicted = self._tree.evict(in_use)
+            assert evicted is not None
+
+    def _take_snapshots(self, cache: Cache) -> None:
+        """A snapshot keeps its pages, and the cache gets others in their place, so that nothing is copied."""
+        for state in self._states:
+            snapshot = state.snapshot(cache, is_closing=False)
+            if snapshot and self._is_shared(cache) and (others := self._take_pages(len(snapshot.pages))):
+                replaced = dict(zip(snapshot.pages, others, strict=True))
+                cache.fixed_pages = [replaced.get(page, page) for page in cache.fixed_pages]
+                self._snapshots.add(snapshot)
+                self._trim_idle_pages()
 
     def _resumable_prefix(self, tokens: list[int], owner: str) -> tuple[Cache, Node]:
         """The longest cached prefix that every layer can go on from, and its last full page."""
@@ -231,10 +260,12 @@ class PagedCaches:
             self._open[cache] = child
 
     def _trim_idle_pages(self) -> None:
-        if len(self._tree.by_page) > self._idle_pages:
+        while len(list(self._snapshots)) > 1 and len(self._snapshots.pages) > self.total_pages // _SNAPSHOT_SHARE:
+            self._snapshots.evict()
+        if len(self._tree.by_page) + len(self._snapshots.pages) > self._idle_pages:
             in_use = self._in_use()
-            for _ in range(self.cached_pages - self._idle_pages):
-                self._tree.evict(in_use)
+            while (excess := self.cached_pages - self._idle_pages) > 0:
+                self._evict(excess, in_use)
 
     def _in_use(self) -> set[int]:
         pages: set[int] = set()

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from forerun.backends.base import Cache
+from forerun.backends.state.snapshots import Snapshot
 
 
 class LayerState(ABC):
@@ -18,6 +19,10 @@ class LayerState(ABC):
 
     def reserve(self, cache: Cache, pages: Sequence[int]) -> None:  # noqa: B027
         """These pages are about to join the cache. They hold whatever their last sequence left."""
+
+    def committable(self, cache: Cache, path: Sequence[int]) -> int:
+        """How many of these pending nodes it can commit."""
+        return len(path)
 
     @abstractmethod
     def commit(self, cache: Cache, path: Sequence[int]) -> None:
@@ -36,6 +41,13 @@ class LayerState(ABC):
     def resumable(self, prefix: Cache) -> int:
         """How many of a cached prefix's tokens it can fork from. A recurrent layer can only where it has a snapshot."""
         return len(prefix.tokens)
+
+    def snapshot(self, cache: Cache, is_closing: bool) -> Snapshot | None:
+        """Some of the cache's fixed pages that it has finished with, and that the prefix cache should keep.
+
+        It is asked after each commit, and before a close.
+        """
+        return None
 
     def free(self, cache: Cache) -> None:  # noqa: B027
         """Drops whatever it holds for the cache outside the pages."""

@@ -77,6 +77,10 @@ class TorchLoader:
         slot_bytes = 2 * layers * getattr(text, "hidden_size", 1) * self._network.dtype.itemsize
         return int(slot_bytes * _core.PAGE_SLOTS)
 
+    @property
+    def node_bytes(self) -> int:
+        return 0
+
     @cached_property
     def fixed_pages(self) -> int:
         """For a recurrent state, or for the KV of an encoder whose output has a fixed length."""

@@ -1,14 +1,25 @@
 """The ops of `nn/ops.py` in PyTorch, for running a trained drafter and for training one."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.nn.ops import Activation, KvSlot, Scoring, Weight
+from forerun.errors import ForerunError
+from forerun.nn.ops import Activation, ConvSlot, Experts, Function, Gating, KvSlot, ScanSlot, Scoring
 from forerun.nn.rope import Rope
+from forerun.nn.weights import Weight
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
+}
 
 
 class KvCache(Protocol):
@@ -40,12 +51,40 @@ class TorchOps:
             x = x.to(matrix.dtype)
         return functional.linear(x, matrix, self.weights[bias.name] if bias else None)
 
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        heads = _by_head(x, weight.shape[2]).transpose(0, 1)
+        return (heads @ self.weights[weight.name].mT).transpose(0, 1).flatten(1)
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        routing = experts.routing
+        scores = router_logits.float().sigmoid() if routing.is_sigmoid else router_logits.float().softmax(1)
+        merits = scores + self.vector(experts.selection_bias) if experts.selection_bias else scores
+        chosen = merits.topk(routing.top_k).indices
+        weights = scores.gather(1, chosen)
+        if routing.renormalise:
+            weights = weights / (weights.sum(1, keepdim=True) + routing.epsilon)
+        if experts.scales:
+            weights = weights * self.weights[experts.scales.name][chosen]
+        total = torch.zeros_like(x)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            rows, ranks = torch.where(chosen == expert)
+            output = self._expert(experts, expert, x[rows]) * weights[rows, ranks, None] * routing.scale
+            total = total.index_add(0, rows, output.to(x.dtype))
+        return total
+
+    def vector(self, weight: Weight) -> Tensor:
+        return (self.weights[weight.name].flatten() + weight.offset).expand(len(self.tokens), -1)
+
+    def positions(self) -> Tensor:
+        return self._kv.positions[:, None].float()
+
     def add_bias(self, x: Tensor, bias: Weight) -> Tensor:
         return x + self.weights[bias.name]
 
-    def rms_norm(self, x: Tensor, weight: Weight | None, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Weight | None, epsilon: float, width: int | None = None) -> Tensor:
         if weight is None:
-            return functional.rms_norm(x.float(), x.shape[1:], None, epsilon)
+            runs = x.reshape(-1, width or x.shape[1]).float()
+            return functional.rms_norm(runs, runs.shape[1:], None, epsilon).view(x.shape)
         factors = self.weights[weight.name].float()
         if weight.offset:
             factors = factors + weight.offset
@@ -58,8 +97,20 @@ class TorchOps:
         return functional.gelu(x)
 
     def glu(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
-        activated = functional.silu(gates) if activation == "silu" else functional.gelu(gates, approximate="tanh")
-        return activated * values
+        return _ACTIVATIONS[activation](gates) * values
+
+    def apply(self, function: Function, x: Tensor) -> Tensor:
+        applied: Tensor = functional.softplus(x) if function == "softplus" else getattr(x, function)()
+        return applied
+
+    def clamp(self, x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor:
+        return x.clamp(low, high)
+
+    def repeat(self, x: Tensor, times: int) -> Tensor:
+        return x.repeat_interleave(times, 1)
+
+    def sum_runs(self, x: Tensor, width: int) -> Tensor:
+        return _by_head(x, width).sum(2)
 
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)
@@ -74,8 +125,23 @@ class TorchOps:
     def write_kv(self, slot: KvSlot, keys: Tensor, values: Tensor) -> None:
         self._kv.write(slot, _by_head(keys, slot.head_dim), _by_head(values, slot.head_dim))
 
-    def attend(self, queries: Tensor, slot: KvSlot, scoring: Scoring) -> Tensor:
+    def attend(
+        self, queries: Tensor, slot: KvSlot, scoring: Scoring, sinks: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        if sinks is not None or bias is not None:
+            raise _native_only("attention with sinks or a bias")
         return self._kv.attend(_by_head(queries, slot.head_dim), slot, scoring).flatten(1)
+
+    def conv(self, x: Tensor, slot: ConvSlot, weight: Weight | None) -> Tensor:
+        raise _native_only("a convolution")
+
+    def scan(
+        self, slot: ScanSlot, queries: Tensor, keys: Tensor, values: Tensor, decays: Tensor, rates: Tensor
+    ) -> Tensor:
+        raise _native_only("a recurrent layer")
+
+    def carry(self, x: Tensor) -> Tensor:
+        return x
 
     def end_stage(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -84,7 +150,20 @@ class TorchOps:
         logits = self.linear(x, head)
         if scale != 1:
             logits = logits * scale
-        return torch.tanh(logits / cap) * cap if cap else logits
+        return _capped(logits, cap) if cap else logits
+
+    def _expert(self, experts: Experts, expert: int, x: Tensor) -> Tensor:
+        def project(x: Tensor, weight: Weight, bias: Weight | None) -> Tensor:
+            return functional.linear(
+                x, self.weights[weight.name][expert], self.weights[bias.name][expert] if bias else None
+            )
+
+        values = project(x, experts.up, experts.up_bias)
+        if experts.gate:
+            inner = _gated(project(x, experts.gate, experts.gate_bias), values, experts.gating)
+        else:
+            inner = _ACTIVATIONS[experts.gating.activation](values)
+        return project(inner, experts.down, experts.down_bias)
 
     def _rope_table(self, rope: Rope) -> tuple[Tensor, Tensor]:
         if rope not in self._rope_tables:
@@ -92,6 +171,25 @@ class TorchOps:
             angles = positions[:, None, None].float() * torch.tensor(rope.frequencies, device=positions.device)
             self._rope_tables[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
         return self._rope_tables[rope]
+
+
+def _gated(gates: Tensor, values: Tensor, gating: Gating) -> Tensor:
+    if gating.limit:
+        gates = gates.clamp(max=gating.limit)
+        return (
+            gates * (gates * gating.slope).sigmoid() * (values.clamp(-gating.limit, gating.limit) + gating.value_offset)
+        )
+    if gating.gate_cap:
+        return _capped(gates, gating.gate_cap) * gates.sigmoid() * _capped(values, gating.value_cap)
+    return _ACTIVATIONS[gating.activation](gates) * values
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap
+
+
+def _native_only(feature: str) -> ForerunError:
+    return ForerunError(f"{feature} runs only in a target on the native back end: leave it out of the drafter")
 
 
 def _by_head(x: Tensor, head_dim: int) -> Tensor:

@@ -15,7 +15,8 @@ from forerun.backends.torch.ops import TorchOps
 from forerun.backends.torch.paged import Segment, StorePages, segments_of
 from forerun.backends.trained import Job, TrainedBackend, tokens_of
 from forerun.models.drafters.drafter import TrainedDrafter
-from forerun.nn.ops import KvSlot, Scoring, Weight
+from forerun.nn.ops import KvSlot, Scoring
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 

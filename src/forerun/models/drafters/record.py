@@ -13,6 +13,7 @@ from forerun.errors import ForerunError, check_integer, check_version
 from forerun.files import atomic_writer, read_json_object
 from forerun.models.model import Model
 from forerun.models.repository import Repository
+from forerun.nn.weights import Weight
 
 FILE = "forerun.json"
 VERSION = 2
@@ -98,5 +99,7 @@ def _marks(model: Model) -> list[float]:
     names = [name for name in tensors if _FINAL_NORM.search(name) and not re.search(r"\.\d+\.", name)]
     if not names:
         return []
-    offset = model.decoder.norm.weight.offset if model.checkpoint.is_gguf else 0  # which its converter has added
+    offset = (
+        model.decoder.norm.find(Weight)[0].offset if model.checkpoint.is_gguf else 0
+    )  # which its converter has added
     return [float(value) - offset for value in tensors[min(names)].read_floats()[:_MARKS]]

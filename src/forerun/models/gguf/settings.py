@@ -35,7 +35,13 @@ _ROPE_SETTINGS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-_OTHER_APPLIED = {"rope.dimension_count", "rope.scaling.type", "rope.scaling.factor", "rope.scale_linear"}
+_OTHER_APPLIED = {
+    "nextn_predict_layers",
+    "rope.dimension_count",
+    "rope.scaling.type",
+    "rope.scaling.factor",
+    "rope.scale_linear",
+}
 _HARMLESS = re.compile(
     r"""
       vocab_size | attention\.value_length        # the tensors' shapes say the same
@@ -55,7 +61,6 @@ _OFF = {
     "expert_used_count": 0,
     "expert_group_count": 0,
     "expert_group_used_count": 0,
-    "nextn_predict_layers": 0,
     "pooling_type": 0,
     "rope.scaling.attn_factor": 1,
 }
@@ -81,9 +86,14 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
         vocab_size=tensors["token_embd.weight"].shape[0],
         tie_word_embeddings="output.weight" not in tensors,
         attention_bias="blk.0.attn_output.bias" in tensors,
+        tensor_shapes={name: tensor.shape for name, tensor in tensors.items()},  # for what no key says
         mlp_bias="blk.0.ffn_down.bias" in tensors,
     )
     layers = check_integer("block_count", settings.get("num_hidden_layers"), 1, 4096)
+    # The last blocks may be a head for multi-token prediction, which the model's own logits do not depend on.
+    drafting_layers = check_integer("nextn_predict_layers", header.get("nextn_predict_layers", 0), 0, layers - 1)
+    layers -= drafting_layers
+    settings.update(num_hidden_layers=layers, drafting_layers=drafting_layers)
     heads = check_integer("attention.head_count", settings.get("num_attention_heads"), 1)
     width = check_integer("embedding_length", settings.get("hidden_size"), heads)
     head_dim = check_integer("attention.key_length", settings.setdefault("head_dim", width // heads), 2)

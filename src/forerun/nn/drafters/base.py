@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from forerun.errors import ForerunError
 from forerun.nn.decoder import HEAD, Dimensions
 from forerun.nn.layers import Embedding, Head, Module
-from forerun.nn.ops import Array, KvSlot, Ops, Weight
+from forerun.nn.ops import Array, KvSlot, Ops
 from forerun.nn.settings import Settings
+from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 EMBEDDINGS = "embed_tokens"

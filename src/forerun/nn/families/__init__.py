@@ -17,6 +17,10 @@ _REGISTRY = (
     "gemma3:Gemma3",
     "smollm3:SmolLM3",
     "granite:Granite",
+    "granite_moe:GraniteMoe",
+    "qwen3_moe:Qwen3Moe",
+    "qwen3_5:Qwen3_5",
+    "qwen3_5_moe:Qwen3_5Moe",
 )
 
 _CLASSES: list[type[Llama]] = [resolve_name(f"{__name__}.{entry}") for entry in _REGISTRY]

@@ -5,7 +5,6 @@ from typing import Any
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.nn.families.gemma2 import Gemma2
-from forerun.nn.families.llama import PYTORCH_KEYS
 from forerun.nn.layers import Attention
 from forerun.nn.rope import FULL, LONGEST_CONTEXT, SLIDING, as_object, completed, scaled_context
 from forerun.nn.settings import Settings
@@ -13,6 +12,7 @@ from forerun.nn.settings import Settings
 
 class Gemma3(Gemma2):
     model_type = "gemma3_text"
+    outer_model_types = ("gemma3",)
     keys = (*Gemma2.keys, "sliding_window_pattern", "rope_local_base_freq")
     defaults = {
         **Gemma2.defaults,
@@ -30,16 +30,9 @@ class Gemma3(Gemma2):
 
     @classmethod
     def text_config(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The head belongs to the outer model, which ties it by its own setting and does not cap its logits."""
-        if config.get("model_type") != "gemma3" or not isinstance(config.get("text_config"), dict):
-            return config
-        return {
-            **config["text_config"],
-            **{key: config[key] for key in PYTORCH_KEYS if config.get(key)},
-            "model_type": cls.model_type,
-            "tie_word_embeddings": config.get("tie_word_embeddings", True),
-            "final_logit_softcapping": None,
-        }
+        """The outer model does not cap its logits."""
+        text = super().text_config(config)
+        return config if text is config else {**text, "final_logit_softcapping": None}
 
     @classmethod
     def settings_from_gguf(cls, settings: Settings, header: Mapping[str, Any]) -> None:

@@ -1,8 +1,8 @@
-"""Granite 3 and the dense Granite 4: Llama with multipliers on the embeddings, scores, residuals and logits."""
+"""Granite 3: Llama with multipliers on the embeddings, scores, residuals and logits."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from forerun.errors import ForerunError, check_number
 from forerun.nn.families.llama import Llama
@@ -12,7 +12,13 @@ from forerun.nn.settings import Settings
 
 class Granite(Llama):
     model_type = "granite"
-    keys = (*Llama.keys, "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+    keys: ClassVar[tuple[str, ...]] = (
+        *Llama.keys,
+        "embedding_multiplier",
+        "attention_multiplier",
+        "residual_multiplier",
+        "logits_scaling",
+    )
     gguf_architecture = "granite"
     gguf_keys = {
         "embedding_scale": "embedding_multiplier",
@@ -24,7 +30,7 @@ class Granite(Llama):
     @classmethod
     def settings_from_gguf(cls, settings: Settings, header: Mapping[str, Any]) -> None:
         if not header.get("rope.scaling.finetuned", True):  # to llama.cpp, a Granite without RoPE
-            raise ForerunError("granite.rope.scaling.finetuned is false, which is not supported: choose another model")
+            raise ForerunError("rope.scaling.finetuned is false, which is not supported: choose another model")
         settings.setdefault("attention_multiplier", settings["head_dim"] ** -0.5)
 
     def embedding(self) -> Embedding:
@@ -41,7 +47,7 @@ class Granite(Llama):
         scale = self._multiplier("residual_multiplier")
         return [
             Residual(self.norm(f"{name}.input_layernorm"), self.attention(f"{name}.self_attn", index), scale=scale),
-            Residual(self.norm(f"{name}.post_attention_layernorm"), self.mlp(f"{name}.mlp"), scale=scale),
+            Residual(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index), scale=scale),
         ]
 
     def attention(self, name: str, index: int, inputs: int | None = None) -> Attention:

@@ -34,11 +34,13 @@ class Llama:
     """
 
     model_type: ClassVar[str] = "llama"
+    outer_model_types: ClassVar[tuple[str, ...]] = ()  # of multimodal models around it, whose text it runs
     keys: ClassVar[tuple[str, ...]] = ("hidden_act", "attention_bias", "mlp_bias")  # read, beside COMMON_KEYS
     defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for keys that a config.json may leave out
 
     gguf_architecture: ClassVar[str | None] = "llama"
     gguf_keys: ClassVar[Mapping[str, str]] = {}  # from a header key that only this family has to its setting
+    gguf_tensors: ClassVar[Mapping[str, str]] = {}  # names that the gguf package lacks, without a layer's prefix
     gguf_interleaves_rope: ClassVar[bool] = True  # its converter reorders the rows of queries and keys
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -67,13 +69,22 @@ class Llama:
     @classmethod
     def text_config(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """If `config` is of a multimodal model around this family, its text model's. Any other is returned as is."""
-        return config
+        if config.get("model_type") not in cls.outer_model_types or not isinstance(config.get("text_config"), dict):
+            return config
+        outer = {key: config[key] for key in PYTORCH_KEYS if config.get(key)}
+        # The head belongs to the outer model, which ties it by its own setting.
+        is_tied = config.get("tie_word_embeddings", cls.defaults.get("tie_word_embeddings", False))
+        return {**config["text_config"], **outer, "model_type": cls.model_type, "tie_word_embeddings": is_tied}
 
     @classmethod
     def settings_from_gguf(cls, settings: Settings, header: Mapping[str, Any]) -> None:
         """Changes `settings` where llama.cpp reads this architecture's header in its own way."""
         if cls is Llama and settings.get("sliding_window"):  # llama.cpp has no architecture for Mistral
             settings["model_type"] = "mistral"
+
+    def tensor_name(self, stored: str) -> str | None:
+        """The name here of a checkpoint's tensor, in safetensors or GGUF. None leaves out one that is never read."""
+        return stored
 
     def decoder(self) -> Decoder:
         return Decoder(
@@ -100,7 +111,7 @@ class Llama:
     def layer(self, name: str, index: int) -> list[Sublayer]:
         return [
             Residual(self.norm(f"{name}.input_layernorm"), self.attention(f"{name}.self_attn", index)),
-            Residual(self.norm(f"{name}.post_attention_layernorm"), self.mlp(f"{name}.mlp")),
+            Residual(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index)),
         ]
 
     def attention(self, name: str, index: int, inputs: int | None = None) -> Attention:
@@ -120,12 +131,16 @@ class Llama:
             scoring=Scoring(self.head_dim**-0.5, window=self.window() if is_sliding else 0),
         )
 
-    def mlp(self, name: str) -> GatedMLP:
+    def feed_forward(self, layer: str, index: int) -> Sublayer:
+        return self.mlp(f"{layer}.mlp")
+
+    def mlp(self, name: str, size: int | None = None) -> GatedMLP:
+        size = size or self.mlp_size
         bias = self.settings.flag("mlp_bias")
         return GatedMLP(
-            gate_proj=Linear(f"{name}.gate_proj", self.hidden_size, self.mlp_size, bias),
-            up_proj=Linear(f"{name}.up_proj", self.hidden_size, self.mlp_size, bias),
-            down_proj=Linear(f"{name}.down_proj", self.mlp_size, self.hidden_size, bias),
+            gate_proj=Linear(f"{name}.gate_proj", self.hidden_size, size, bias),
+            up_proj=Linear(f"{name}.up_proj", self.hidden_size, size, bias),
+            down_proj=Linear(f"{name}.down_proj", size, self.hidden_size, bias),
             activation=self.activation(),
         )
 

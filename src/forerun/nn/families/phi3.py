@@ -25,7 +25,7 @@ class Phi3(Llama):
         attention.v_proj = Columns(qkv_proj, query_width + kv_width, kv_width)
         return attention
 
-    def mlp(self, name: str) -> GatedMLP:
+    def mlp(self, name: str, size: int | None = None) -> GatedMLP:
         bias = self.settings.flag("mlp_bias")
         gate_up_proj = Linear(f"{name}.gate_up_proj", self.hidden_size, 2 * self.mlp_size, bias)
         mlp = super().mlp(name)

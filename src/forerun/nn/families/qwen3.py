@@ -1,12 +1,14 @@
 """Qwen3: a norm on each head of the queries and keys."""
 
+from typing import ClassVar
+
 from forerun.nn.families.qwen2 import Qwen
 from forerun.nn.layers import Attention
 
 
 class Qwen3(Qwen):
     model_type = "qwen3"
-    keys = (*Qwen.keys, "attention_bias")
+    keys: ClassVar[tuple[str, ...]] = (*Qwen.keys, "attention_bias")
     defaults = {**Qwen.defaults, "head_dim": 128}
     gguf_architecture = "qwen3"
 

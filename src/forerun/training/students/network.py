@@ -18,7 +18,7 @@ from forerun.files import atomic_writer
 from forerun.models.drafters.record import Record
 from forerun.nn.decoder import HEAD
 from forerun.nn.drafters.base import Network
-from forerun.nn.ops import Weight
+from forerun.nn.weights import Weight
 from forerun.training.batches import Batch
 from forerun.training.optimiser import ScaledMuon
 from forerun.training.students.base import Moments, Round, Student

@@ -1,0 +1,230 @@
+"""The state of recurrent layers, which cannot be cut back as KV can.
+
+A sequence keeps its state for one point of its text, and a log of what each later token gave those layers. A pass
+replays the log, and then starts each node from its parent's state. So a commit only extends the log with the accepted
+path, and a rejected draft leaves nothing. Now and then a pass also saves a later state, into a second buffer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from forerun.backends.base import Cache, Rows
+from forerun.backends.state.layer_state import LayerState
+from forerun.backends.state.snapshots import Snapshot, Snapshots
+from forerun.errors import EngineError
+from forerun.tree import Floats
+
+# Prefill saves its state this far before the end. Templates change the last few tokens of a prompt in the next turn,
+# so a snapshot at the very end would not match.
+PROMPT_TAIL = 8
+# Replaying a token costs less than writing a whole state, so decoding saves only when the log is this long.
+_LONGEST_LOG = 3
+_SNAPSHOT_INTERVAL = 1024  # tokens, so that an edit in the middle of a long text loses only so much
+_WORTH_A_SNAPSHOT = 24  # tokens that it must save
+
+
+class Recurrence(NamedTuple):
+    """One sequence's share of a pass, as in csrc/recurrence.h."""
+
+    source: Sequence[int]
+    replayed: Sequence[Floats]
+    parents: Sequence[int]
+    log: Floats
+    saved: int
+    destination: Sequence[int]
+
+
+class _Saved(NamedTuple):
+    length: int = 0  # of the text that it follows
+    pages: Sequence[int] = ()  # none stands for the zeros that a text starts from
+    is_worth_keeping: bool = False  # as a snapshot, once the sequence has moved on
+
+
+@dataclass(frozen=True)
+class _Committed:
+    saved: _Saved = field(default_factory=_Saved)
+    log: Sequence[Floats] = ()  # for the tokens after it
+    is_prefilling: bool = True
+
+    @property
+    def length(self) -> int:
+        return self.saved.length + len(self.log)
+
+
+class _Pending(NamedTuple):
+    log: Sequence[Floats | None] = ()  # for each node. Those that `saved` follows need none.
+    saved: _Saved | None = None
+    has_outputs: bool = False
+
+
+@dataclass
+class _Sequence:
+    committed: _Committed = field(default_factory=_Committed)
+    before_commit: _Committed = field(default_factory=_Committed)
+    pending: _Pending = field(default_factory=_Pending)
+
+
+class RecurrentState(LayerState):
+    """A cache's first fixed pages are two buffers of `buffer_pages` each."""
+
+    def __init__(
+        self, copy_page: Callable[[int, int], None], buffer_pages: int, log_width: int, snapshots: Snapshots
+    ) -> None:
+        self._copy_page = copy_page
+        self._buffer_pages = buffer_pages
+        self._log_width = log_width
+        self._snapshots = snapshots
+        self._sequences: WeakKeyDictionary[Cache, _Sequence] = WeakKeyDictionary()
+
+    def plan(self, item: Rows, is_whole: bool) -> Recurrence:
+        """Only a pass through the whole model may save a state. Call `record` afterwards, if the nodes are kept."""
+        cache = item.cache
+        sequence = self._sequence_of(cache)
+        committed = sequence.committed
+        pending = sequence.pending
+        # All as one tree, which hangs from the committed state's saved point.
+        logged = len(committed.log)
+        parents = [*range(-1, logged - 1), *(parent + logged for parent in (*cache.pending_parents, *item.parents))]
+        start = pending.saved or committed.saved
+        passed = start.length - committed.saved.length
+        parents = [parent - passed for parent in parents[passed:]]
+        if min(parents, default=-1) < -1:
+            raise EngineError("a recurrent model cannot branch from the middle of a prompt: commit it first")
+        replayed = [row for row in [*committed.log, *pending.log][passed:] if row is not None]
+
+        may_save = is_whole and not (cache.pending_tokens or pending.saved or cache.is_scratch)
+        save_at = self._point_to_save(committed, item) if may_save else start.length
+        unlogged = max(0, save_at - len(cache.tokens)) if may_save else 0
+        # A view skips layers, which then log nothing.
+        log = (np.empty if is_whole else np.zeros)((len(item.tokens) - unlogged) * self._log_width, np.float32)
+        return Recurrence(start.pages, replayed, parents, log, save_at - start.length - 1, self._spare(cache, start))
+
+    def record(self, item: Rows, recurrence: Recurrence) -> None:
+        """Call it before the item's nodes become pending."""
+        cache = item.cache
+        sequence = self._sequence_of(cache)
+        saved = sequence.pending.saved
+        if recurrence.saved >= 0:
+            before = sequence.committed.saved.length
+            length = before + recurrence.saved + 1
+            ends_an_interval = length // _SNAPSHOT_INTERVAL > before // _SNAPSHOT_INTERVAL
+            saved = _Saved(length, recurrence.destination, ends_an_interval or length == cache.matched)
+        rows = list(recurrence.log.reshape(-1, self._log_width))
+        log = [*sequence.pending.log, *[None] * (len(item.tokens) - len(rows)), *rows]
+        sequence.pending = _Pending(log, saved, sequence.pending.has_outputs or item.outputs > 0)
+
+    def committable(self, cache: Cache, path: Sequence[int]) -> int:
+        """A path that ends among the rows without a log has no state."""
+        saved = self._sequence_of(cache).pending.saved
+        return 0 if saved and len(cache.tokens) + len(path) < saved.length else len(path)
+
+    def commit(self, cache: Cache, path: Sequence[int]) -> None:
+        sequence = self._sequences.get(cache, _Sequence())  # `committable` has checked it against the cache
+        before = sequence.committed
+        pending = sequence.pending
+        saved = before.saved
+        log = [*before.log, *(pending.log[node] for node in path)]
+        if pending.saved and pending.saved.length <= len(cache.tokens) + len(path):
+            saved = pending.saved
+            log = log[saved.length - before.saved.length :]
+        ends_prompt = before.is_prefilling and pending.has_outputs and bool(path)
+        if ends_prompt:
+            saved = saved._replace(is_worth_keeping=True)
+        # Copied, so that a row does not keep its whole pass's log alive.
+        rows = [row if row.base is None else row.copy() for row in log if row is not None]
+        sequence.before_commit = before
+        sequence.committed = _Committed(saved, rows, before.is_prefilling and not ends_prompt)
+        sequence.pending = _Pending()
+
+    def snapshot(self, cache: Cache, is_closing: bool) -> Snapshot | None:
+        sequence = self._sequence_of(cache)
+        saved = sequence.committed.saved
+        if not is_closing:
+            has_moved_on = sequence.before_commit.saved.length < saved.length
+            saved = sequence.before_commit.saved
+            sequence.before_commit = sequence.committed
+            if not (has_moved_on and saved.is_worth_keeping):
+                return None
+        return _snapshot_of(cache, saved) if saved.length >= _WORTH_A_SNAPSHOT else None
+
+    def resumable(self, prefix: Cache) -> int:
+        """It also leaves the state's pages in the prefix, for `fork`."""
+        usable = (point for point in self._points() if point.starts(prefix.tokens, prefix.owner))
+        best = max(usable, key=lambda point: len(point.tokens), default=None)
+        prefix.fixed_pages = list(best.pages) if best else []
+        return len(best.tokens) if best else 0
+
+    def fork(self, source: Cache, fork: Cache) -> None:
+        if source.is_open:
+            committed = self._sequence_of(source).committed
+        else:
+            committed = _Committed(_Saved(len(source.tokens), source.fixed_pages))
+            for snapshot in [each for each in self._snapshots if each.pages == source.fixed_pages]:
+                self._snapshots.add(snapshot)
+        saved = _Saved(committed.saved.length, committed.saved.pages)
+        # A scratch fork never saves, and is closed before its source can.
+        if saved.pages and not fork.is_scratch:
+            pages = fork.fixed_pages[: self._buffer_pages]
+            for source_page, page in zip(saved.pages, pages, strict=True):
+                self._copy_page(source_page, page)
+            saved = saved._replace(pages=pages)
+        committed = replace(committed, saved=saved)
+        self._sequences[fork] = _Sequence(committed, committed)
+
+    def free(self, cache: Cache) -> None:
+        self._sequences.pop(cache, None)
+
+    def _sequence_of(self, cache: Cache) -> _Sequence:
+        """Takes back whatever an interrupt kept from reaching the cache."""
+        sequence = self._sequences.get(cache)
+        if sequence is None:  # a cache that was never opened, which has no tokens
+            return _Sequence()
+        if sequence.committed.length != len(cache.tokens):
+            sequence.committed = sequence.before_commit
+        nodes = len(cache.pending_tokens)
+        if len(sequence.pending.log) != nodes:
+            sequence.pending = sequence.pending._replace(log=sequence.pending.log[:nodes]) if nodes else _Pending()
+        return sequence
+
+    def _point_to_save(self, committed: _Committed, item: Rows) -> int:
+        """The length of text whose state this pass should save. The one that is saved already stands for none."""
+        cache = item.cache
+        saved = committed.saved.length
+        text_rows = _text_rows(item)
+        if committed.is_prefilling or text_rows > PROMPT_TAIL:
+            point = len(cache.tokens) + text_rows - PROMPT_TAIL
+        else:
+            point = len(cache.tokens) if len(committed.log) >= _LONGEST_LOG else saved
+        # Another text has had the same start, as with a system prompt, so a third probably will.
+        if saved + _WORTH_A_SNAPSHOT <= cache.matched <= point:
+            return cache.matched
+        return max(saved, point)
+
+    def _spare(self, cache: Cache, saved: _Saved) -> Sequence[int]:
+        first = cache.fixed_pages[: self._buffer_pages]
+        return cache.fixed_pages[self._buffer_pages : 2 * self._buffer_pages] if first == saved.pages else first
+
+    def _points(self) -> Iterator[Snapshot]:
+        """The states that a new sequence can start from: the snapshots, and those that open caches have saved."""
+        yield from self._snapshots
+        for cache, sequence in self._sequences.items():
+            saved = sequence.committed.saved
+            if cache.is_open and not cache.is_scratch and 0 < saved.length <= len(cache.tokens):
+                yield _snapshot_of(cache, saved)
+
+
+def _snapshot_of(cache: Cache, saved: _Saved) -> Snapshot:
+    return Snapshot(cache.owner, cache.tokens[: saved.length], saved.pages)
+
+
+def _text_rows(item: Rows) -> int:
+    """How many of its first rows need no logits, and lie on the way to every later row."""
+    count = len(item.tokens) - item.outputs
+    for node, parent in enumerate(item.parents):
+        if parent != node - 1:
+            count = min(count, parent + 1)
+    return count
