@@ -25,7 +25,7 @@ def convert(llama_cpp: Path, folder: Path, path: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     model_class = conversion.get_model_class(config["architectures"][0])
     arguments = ["convert", str(folder), "--outfile", str(path), "--outtype", "f32"]
-    if getattr(model_class, "supports_mtp_export", False):  # transformers writes no such head
+    if model_class.supports_mtp_export:  # transformers writes no such head
         arguments.append("--no-mtp")
     with (
         mock.patch.object(model_class, "set_vocab", lambda self: write_vocabulary(self.gguf_writer)),

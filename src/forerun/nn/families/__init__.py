@@ -1,31 +1,23 @@
-"""The model families that the native back end runs. Each is one file, and one line here."""
+"""The model families that the native back end runs. Each subclass of `Llama` in this folder is one."""
 
 from collections.abc import Mapping
-from pkgutil import resolve_name
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from forerun.errors import UnsupportedError
 from forerun.nn.families.llama import Llama
 
-_REGISTRY = (
-    "llama:Llama",
-    "mistral:Mistral",
-    "qwen2:Qwen2",
-    "qwen3:Qwen3",
-    "phi3:Phi3",
-    "gemma2:Gemma2",
-    "gemma3:Gemma3",
-    "smollm3:SmolLM3",
-    "granite:Granite",
-    "granite_moe:GraniteMoe",
-    "qwen3_moe:Qwen3Moe",
-    "qwen3_5:Qwen3_5",
-    "qwen3_5_moe:Qwen3_5Moe",
-)
-
-_CLASSES: list[type[Llama]] = [resolve_name(f"{__name__}.{entry}") for entry in _REGISTRY]
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+_CLASSES: list[type[Llama]] = [
+    value
+    for module in _MODULES
+    for value in vars(module).values()
+    if isinstance(value, type) and issubclass(value, Llama) and value.__module__ == module.__name__
+]
 FAMILIES = {family.model_type: family for family in _CLASSES}
-GGUF_FAMILIES = {family.gguf_architecture: family for family in _CLASSES if family.gguf_architecture}
+# An architecture belongs to the class that names it, and not to those that inherit the name.
+GGUF_FAMILIES = {name: family for family in _CLASSES if (name := vars(family).get("gguf_architecture"))}
 
 
 def find_family(model_type: object) -> type[Llama]:

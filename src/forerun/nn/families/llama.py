@@ -69,7 +69,8 @@ class Llama:
     @classmethod
     def text_config(cls, config: Mapping[str, Any]) -> Mapping[str, Any]:
         """If `config` is of a multimodal model around this family, its text model's. Any other is returned as is."""
-        if config.get("model_type") not in cls.outer_model_types or not isinstance(config.get("text_config"), dict):
+        is_outer = config.get("model_type") in vars(cls).get("outer_model_types", ())  # a subclass has its own
+        if not is_outer or not isinstance(config.get("text_config"), dict):
             return config
         outer = {key: config[key] for key in PYTORCH_KEYS if config.get(key)}
         # The head belongs to the outer model, which ties it by its own setting.

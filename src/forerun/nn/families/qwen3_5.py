@@ -36,7 +36,7 @@ class Qwen3_5(Llama):
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     }
-    gguf_architecture = "qwen35"
+    gguf_architecture: ClassVar[str | None] = "qwen35"
     gguf_interleaves_rope = False
     gguf_keys: ClassVar[Mapping[str, str]] = {
         "ssm.conv_kernel": "linear_conv_kernel_dim",
