@@ -30,7 +30,8 @@ def rope_settings(config: Mapping[str, Any]) -> Settings:
 def parse_rope(rope: Mapping[str, Any], head_dim: int, stated_context: int) -> Rope:
     """`rope` comes from `rope_settings` or `completed`, and `stated_context` is max_position_embeddings."""
     share = _number(rope, "partial_rotary_factor", 1)
-    size = int(head_dim * share)
+    is_proportional = rope["rope_type"] == "proportional"
+    size = head_dim if is_proportional and share <= 1 else int(head_dim * share)
     if not 2 <= size <= head_dim or size % 2:
         raise UnsupportedError(f"partial_rotary_factor = {share} is not supported: choose a model without it")
     base = _number(rope, "rope_theta", 10000)
@@ -40,6 +41,10 @@ def parse_rope(rope: Mapping[str, Any], head_dim: int, stated_context: int) -> R
             return Rope(tuple(plain))
         case "linear":
             return Rope(_divided(plain, [_number(rope, "factor")] * len(plain)))
+        case "proportional":  # the pairs span the whole head, but only the fastest of them turn
+            turning = int(share * head_dim // 2)
+            factor = _number(rope, "factor", 1)
+            return Rope(tuple(frequency / factor if pair < turning else 0.0 for pair, frequency in enumerate(plain)))
         case "factors":  # as GGUF stores Llama 3's
             return Rope(_divided(plain, rope.get("short_factor")))
         case "longrope":
