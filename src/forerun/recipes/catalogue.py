@@ -7,7 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from forerun.errors import ForerunError, check_choice
-from forerun.recipes.named import composed, defaults, draft_models, exact_rules, model_free, relaxed, trained, views
+from forerun.recipes.named import (
+    composed,
+    defaults,
+    draft_models,
+    exact_rules,
+    model_free,
+    recurrent,
+    relaxed,
+    trained,
+    views,
+)
 from forerun.recipes.named.method import Method
 from forerun.recipes.recipe import Recipe, read_recipe
 from forerun.recipes.registry import entry_points, load
@@ -19,6 +29,7 @@ log = logging.getLogger("forerun")
 GROUPS = {
     "Defaults": defaults.METHODS,
     "With a draft model": draft_models.METHODS,
+    "For recurrent targets": recurrent.METHODS,
     "With no model": model_free.METHODS,
     "Exact rules for sampled drafts": exact_rules.METHODS,
     "The target as its own drafter": views.METHODS,
