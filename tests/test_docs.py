@@ -166,15 +166,15 @@ def test_every_part_and_setting_is_listed():
 
 
 def with_example_added(tmp_path, folder):
-    """The environment of a copy of the source, with the docs' example file in this folder and its registry line."""
+    """The environment of a copy of the source, with the docs' example file in this folder and any registry line."""
     page = (ROOT / "docs/extending.md").read_text()
     ((code, name),) = re.findall(rf"```py\n(# src/forerun/nn/{folder}/(\w+)\.py\n.*?)```", page, re.DOTALL)
-    (entry,) = re.findall(rf'`("{name}:\w+")`', page)
     package = shutil.copytree(ROOT / "src/forerun", tmp_path / "source/forerun")
     shutil.copy(_core.__file__, package)
     (package / "nn" / folder / f"{name}.py").write_text(code)
-    registry = package / "nn" / folder / "__init__.py"
-    registry.write_text(registry.read_text().replace("_REGISTRY = (", f"_REGISTRY = ({entry},"))
+    for entry in re.findall(rf'`("{name}:\w+")`', page):
+        registry = package / "nn" / folder / "__init__.py"
+        registry.write_text(registry.read_text().replace("_REGISTRY = (", f"_REGISTRY = ({entry},"))
     # Without site, an editable install cannot send the import back to the checkout.
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(package.parent), *sys.path])}
 

@@ -14,9 +14,11 @@ from forerun import Engine, Sampling
 from forerun.backends.base import CostHint
 from forerun.drafting.base import Guesses, NoDraft, Outcome, Source, Step
 from forerun.drafting.growth.chain import Chain
-from forerun.planning.calibration import Calibration, collect_votes
+from forerun.planning.calibration import Calibration, Estimate, collect_votes
 from forerun.planning.costs import PassCosts
 from forerun.planning.planner import Planner
+from forerun.planning.search import Prices, RequestState, Search
+from forerun.planning.source_stats import stats_for
 
 
 def truth(position):
@@ -45,6 +47,12 @@ class Machine:
         self.now += seconds
         return seconds
 
+    def pass_seconds(self, rows, length):
+        return 1 + self.row * max(0, rows - self.free_rows) + self.pair * length * rows
+
+    def experts_share(self, rows):
+        return 0
+
     def run(self, drafter, tokens=600, prompt=20):
         """Returns the speed-up over plain decoding."""
         text, start, self.rows = Text([truth(n) for n in range(prompt)]), self.now, []
@@ -53,10 +61,10 @@ class Machine:
             text.depth_limit, before = text.longest - length - 1, self.now
             (tree,) = (drafter if text.depth_limit else NoDraft()).propose([text])
             drafting = self.now - before
-            seconds = self.spend(1 + self.row * max(0, len(tree) - self.free_rows) + self.pair * length * len(tree))
+            seconds = self.spend(self.pass_seconds(len(tree), length))
             path = tree.path(map(truth, range(length, text.longest)))
             text.tokens += map(truth, range(length, length + len(path)))
-            drafter.observe(Step([Outcome(text, tree, None, length)], seconds, drafting))
+            drafter.observe(Step([Outcome(text, tree, None, length)], seconds, drafting, self.experts_share(len(tree))))
             self.rows.append(len(tree))
         drafter.finish(text)
         return self.load * tokens * (1 + self.pair * (prompt + tokens / 2)) / (self.now - start)
@@ -379,3 +387,53 @@ def test_rows_go_to_the_requests_whose_guesses_are_likeliest():
     speed_up, drafted = run_batch(machine, planner, 8)
     assert drafted[::2].min() > 2 * drafted[1::2].max() and drafted.sum() == pytest.approx(8, abs=1)  # the free rows
     assert speed_up > 1.1 * max(run_batch(machine, Chain([source], length), 8)[0] for length in (1, 2, 4))
+
+
+class Mixture(Machine):
+    """Three quarters of a plain pass go to reading 8 of 64 experts. A later row is new to `novelty` of its own."""
+
+    def __init__(self, novelty):
+        super().__init__(row=0.02)
+        self.novelty = novelty
+
+    def target_cost_hint(self):
+        return CostHint(0.3, 0.01, 1e-5, 1e-5, row_experts=0.225, all_experts=1.8)
+
+    def experts_share(self, rows):
+        return 1 - (7 / 8) ** (1 + self.novelty * (rows - 1))
+
+    def pass_seconds(self, rows, length):
+        return super().pass_seconds(rows, length) + 6 * (self.experts_share(rows) - 1 / 8)
+
+
+def test_a_row_is_priced_by_the_experts_that_it_adds():
+    machine = Mixture(novelty=1)
+    costs = PassCosts(machine.target_cost_hint())
+    for rows in [1, 3] * 30:
+        costs.observe(rows, 0, 1, machine.pass_seconds(rows, 0), machine.experts_share(rows))
+    assert costs.seconds(16, 0) == pytest.approx(machine.pass_seconds(16, 0), rel=0.1)  # which was never timed
+    prices = costs.row_prices(0)
+    assert prices[1] == pytest.approx(0.68, abs=0.05) and prices[12] < prices[1] / 2
+
+
+@pytest.mark.parametrize(("novelty", "most_rows", "least_speed"), [(1, 1.1, 0.98), (0.1, 20, 1.3)])
+def test_drafting_stops_where_rows_share_too_few_experts(novelty, most_rows, least_speed):
+    machine = Mixture(novelty)
+    speed = machine.run(Planner(machine, [Simulated(machine, 0.5, 0.001, model=False)]))
+    assert speed > least_speed and np.mean(machine.rows) < most_rows
+
+
+def test_a_dear_row_is_taken_if_the_cheaper_ones_after_it_make_up_for_it():
+    def selected(prices):
+        source = Simulated(Machine(), 1, 0, claims=0.9, model=False)
+        calibration = Calibration()
+        calibration.estimate = lambda evidence, *_: Estimate(
+            [(0.9, evidence["simulated"].tokens[0], "simulated")], {}, {}
+        )
+        state = RequestState(calibration.first_corrections())
+        search = Search([Text([0])], [state], 1, Prices(1, [0, *prices], 1), calibration, lambda: 0, None)
+        search.select([stats_for(source)])
+        return len(search.picks) - 1
+
+    assert selected([0.95, 0.5, 0.3, 0.2, 0.2, 2]) == 5
+    assert selected([0.95, 0.9, 0.8, 0.7, 0.6, 2]) == 0

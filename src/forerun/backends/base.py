@@ -114,6 +114,8 @@ class CostHint(NamedTuple):
     row: float  # arithmetic for each row
     slot: float  # reading one token of the KV cache
     pair: float  # one row attending to one token
+    row_experts: float = 0  # the part of `reading` that goes to one row's experts
+    all_experts: float = 0  # reading every expert
 
 
 class Backend(Protocol):
@@ -124,6 +126,7 @@ class Backend(Protocol):
     fixed_pages: int  # that a sequence holds whatever its length
     cost_hint: CostHint
     shapes: Shapes
+    experts_share: float  # of all its experts, that the latest pass read; 0 if it has none or cannot tell
     shows_states: bool  # it takes taps and an early exit. Only the native back end takes other views, and inputs.
 
     @property

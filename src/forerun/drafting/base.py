@@ -92,6 +92,7 @@ class Step(NamedTuple):
     outcomes: Sequence[Outcome]
     pass_seconds: float | None  # the target's time, or None if the pass had other rows too
     draft_seconds: float
+    experts_share: float = 0  # of the target's experts, that the pass read
 
 
 class Part:

@@ -151,7 +151,8 @@ class Loop:
                     outcomes.append(outcome)
         # The pass's time tells the drafter what trees cost only if the pass had no prefill and no other requests.
         only_had_trees = all(item.request.speculates and item.reaches_root and item.text_rows == 1 for item in batch)
-        self.drafter.observe(Step(outcomes, pass_seconds if only_had_trees else None, draft_seconds))
+        timing = pass_seconds if only_had_trees else None
+        self.drafter.observe(Step(outcomes, timing, draft_seconds, self.backend.experts_share))
         self.settle()
 
     def _probe(self, request: Request, tree: DraftTree) -> Probe:

@@ -2,10 +2,11 @@
 
 The cost is piecewise linear in the rows, with two terms for attention:
 
-    seconds = first_row + sum(slope[i] * rows in segment i) + context * (sequences * slot + rows * pair)
+    seconds = first_row * (1 + experts) + sum(slope[i] * rows in segment i) + context * (sequences * slot + rows * pair)
 
-`slot` is the time to read one token of the KV cache, and `pair` is that for one row to attend to one token. The cost is
-linear in the parameters [first_row, *slopes, slot, pair], so a Kalman filter can track them.
+`slot` is the time to read one token of the KV cache, and `pair` is that for one row to attend to one token. `experts`
+is the reading that the later rows' experts add, which is 0 in a dense model. The cost is linear in the parameters
+[first_row, *slopes, slot, pair], so a Kalman filter can track them.
 """
 
 import math
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.base import CostHint
 from forerun.errors import check_integer, check_number
+from forerun.planning.expert_union import ExpertUnion
 
 Vector = NDArray[np.float64]
 
@@ -85,6 +87,7 @@ class PassCosts:
         self._covariance = self._prior_covariance()
         self._hinted = self._mean.copy()  # scaled to this machine, once its speed is known
         self._hinted_first_row = hint.reading  # never scaled
+        self._experts = ExpertUnion(hint) if hint.all_experts else None
         self._outlier_run = 0  # outliers in a row: positive if they were slow, and negative if fast
         self._trend = 0.0
         self._usual_rows = 1.0
@@ -95,7 +98,7 @@ class PassCosts:
     def seconds(self, rows: int, context: float, sequences: int = 1) -> float:
         # This avoids NumPy, whose calls take tens of microseconds after a pass has emptied the processor's caches.
         mean: list[float] = self._mean.tolist()
-        seconds = mean[_FIRST_ROW] + context * (sequences * mean[_SLOT] + rows * mean[_PAIR])
+        seconds = mean[_FIRST_ROW] * self._reading(rows) + context * (sequences * mean[_SLOT] + rows * mean[_PAIR])
         rows_left = rows - 1
         for slope, width in zip(mean[_SLOPES], _OPEN_WIDTH_LIST, strict=True):
             if rows_left <= 0:
@@ -106,19 +109,19 @@ class PassCosts:
 
     def optimistic_seconds(self, rows: int, context: float) -> float:
         """The price of a probe. Timings from a bad moment must not rule out the pass that would correct them."""
-        hinted_seconds = float(_features(rows, context, 1) @ self._hinted)
+        hinted_seconds = float(self._features(rows, context, 1) @ self._hinted)
         return min(self.seconds(rows, context), hinted_seconds)
 
     def extra_cost_deviation(self, rows: int, context: float, sequences: int) -> float:
         """The standard deviation of what a pass of `rows` costs beyond a plain one, as a share of the plain one."""
-        plain = _features(sequences, context, sequences)
-        wide = _features(rows, context, sequences)
+        plain = self._features(sequences, context, sequences)
+        wide = self._features(rows, context, sequences)
         plain_seconds = self.seconds(sequences, context, sequences)
         gradient = (wide - plain * (wide @ self._mean) / plain_seconds) / plain_seconds
         return math.sqrt(abs(gradient @ self._covariance @ gradient))
 
     def row_prices(self, context: float) -> list[float]:
-        """Item n is the seconds that one more row adds to n rows. They never fall, so a greedy choice is the best.
+        """Item n is the seconds that one more row adds to n rows. They fall only where rows share experts.
 
         The list is shared between calls, and must not be changed.
         """
@@ -128,7 +131,10 @@ class PassCosts:
             blended = (1 - _NEXT_SEGMENT_SHARE) * slopes[:-1] + _NEXT_SEGMENT_SHARE * slopes[1:]
             slopes[:-1] = np.minimum(slopes[:-1], blended)
             rising = np.maximum.accumulate(slopes) + max(0, self._mean[_PAIR]) * context
-            self._prices = [0.0, *rising.repeat(_WIDTHS).tolist()]
+            prices = rising.repeat(_WIDTHS)
+            if self._experts:
+                prices += self._mean[_FIRST_ROW] * self._experts.marginal_costs(len(prices))
+            self._prices = [0.0, *prices.tolist()]
             self._priced_context = int(context)
         return self._prices
 
@@ -139,12 +145,17 @@ class PassCosts:
         if not self.timings:
             self._rescale(self._hinted[_FIRST_ROW] / self._mean[_FIRST_ROW])
 
-    def observe(self, rows: int, context: float, sequences: int, seconds: float) -> None:
-        """Learns from the time of one pass."""
+    def observe(self, rows: int, context: float, sequences: int, seconds: float, experts_share: float = 0) -> None:
+        """Learns from the time of one pass, and from the share of the experts that it read, if that is known."""
         if seconds <= 0:
             return
-        features = _features(rows, context, sequences)
+        features = self._features(rows, context, sequences)
         expected = self.seconds(rows, context, sequences)
+        if self._experts and experts_share:
+            surprise = 1 + self._experts.extra_cost(experts_share) - features[_FIRST_ROW]
+            features[_FIRST_ROW] += surprise
+            expected = max(expected + surprise * self._mean[_FIRST_ROW], expected / 2)
+            self._experts.observe(rows, experts_share)
         cross_covariance, variance = self._project(features, expected)
         limit = _OUTLIER_DEVIATIONS * math.sqrt(variance)
         self._count_outlier(is_slow=seconds > expected + limit, is_fast=seconds < expected - limit)
@@ -185,6 +196,19 @@ class PassCosts:
         self._mean = np.minimum(mean, blended)
         unknown_speed = _RESTORED_SPEED_DEVIATION**2 * np.outer(mean, mean)
         self._covariance = covariance + unknown_speed + _RESTORED_FORGETTING * self._prior_covariance()
+
+    def _reading(self, rows: int) -> float:
+        """The weights that a pass is expected to read, as a multiple of one row's."""
+        return 1 + self._experts.extra_cost(self._experts.expected_share(rows)) if self._experts else 1
+
+    def _features(self, rows: int, context: float, sequences: int) -> Vector:
+        """What each parameter is multiplied by in the cost of this pass."""
+        features = np.empty(len(_PLACES))
+        features[_FIRST_ROW] = self._reading(rows)
+        np.minimum(np.maximum(rows - _KNOTS[:-1], 0), _OPEN_WIDTHS, out=features[_SLOPES])
+        features[_SLOT] = sequences * context
+        features[_PAIR] = rows * context
+        return features
 
     def _swung_slopes(self) -> Vector:
         """The slopes, none below zero, after this timing's swing, which moves each by half at most."""
@@ -239,13 +263,3 @@ class PassCosts:
         deviations = _OTHER_DEVIATION * np.maximum(self._mean, self._least_sizes * first_row)
         deviations[_FIRST_ROW] = _FIRST_ROW_DEVIATION * first_row
         return np.asarray(deviations[:, None] * deviations * _CORRELATION)
-
-
-def _features(rows: int, context: float, sequences: int) -> Vector:
-    """What each parameter is multiplied by in the cost of this pass."""
-    features = np.empty(len(_PLACES))
-    features[_FIRST_ROW] = 1
-    np.minimum(np.maximum(rows - _KNOTS[:-1], 0), _OPEN_WIDTHS, out=features[_SLOPES])
-    features[_SLOT] = sequences * context
-    features[_PAIR] = rows * context
-    return features

@@ -7,7 +7,8 @@ The rule: a draft token is verified when its expected gain exceeds its marginal 
 
 For example, if a row adds 2 ms and the engine has been giving 50 tokens a second, a row costs 0.1 tokens, and a guess
 is verified if it is more than 10% likely to be accepted. Rows get dearer as the batch grows, so drafts shrink under
-load. In an easy stretch, where this step promises a higher rate than the recent one, that rate sets the cost.
+load. In a mixture of experts a row also costs the experts that it adds to the pass (expert_union.py).
+In an easy stretch, where this step promises a higher rate than the recent one, that rate sets the cost.
 The same rule decides whether a source is worth the time that it takes to query.
 
 There are two kinds of source. A *table* looks its guesses up, one node at a time (suffix matching, token recycling).
@@ -239,7 +240,7 @@ class Planner(Drafter):
         is_due = self._plain_steps % _PLAIN_PASSES_PER_TIMING == 1 or self._target_costs.timings < _FIRST_TIMINGS
         if is_due or not in_a_plain_run:
             context = sum(outcome.length for outcome in step.outcomes) / batch
-            self._target_costs.observe(rows, context, batch, pass_seconds)
+            self._target_costs.observe(rows, context, batch, pass_seconds, step.experts_share)
             self._plain_seconds = self._target_costs.seconds(batch, context, batch)
             self._scale_model_costs()
         tokens = sum(len(outcome.subject.tokens) - outcome.length for outcome in step.outcomes)

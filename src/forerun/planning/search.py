@@ -13,6 +13,7 @@ from forerun.tree import Branch, DraftTree
 GUESSES = 8  # from each source at each node; later ones are hardly ever accepted
 _LEAST_ROW_PRICE = 0.004  # in tokens; a row that is free to the target still costs some time in Python
 _MOST_CHANCE = 0.999  # so that a child always ranks below its parent
+_LOOKAHEAD = 4  # rows; where prices fall, as with experts, a row that does not pay may open the way to some that do
 _STEP_RATE_WEIGHT = 0.9  # a little under 1, since the next step may not be as easy as this one
 
 
@@ -63,7 +64,7 @@ class Pick(NamedTuple):
 
 class Prices(NamedTuple):
     plain_seconds: float  # of a pass over the roots alone
-    row_seconds: list[float]  # item n is the cost of adding a row to n rows of trees; they never fall
+    row_seconds: list[float]  # item n is the cost of adding a row to n rows of trees
     tokens_per_second: float  # what a second would give if it were spent on decoding as usual
 
 
@@ -108,15 +109,17 @@ class Search:
         batch = len(self.requests)
         frontier = [Pick.root(sequence) for sequence in range(batch)]  # a heap
         tree_sizes = [0] * batch
-        # Rows only get dearer, so a node that cannot pay for the first one need not join the frontier.
-        least_chance = 0 if least_rows else self.row_price(batch)
+        # A node that cannot pay for one of the first rows need not join the frontier.
+        least_chance = 0 if least_rows else min(self.row_price(batch), self.row_price(batch + _LOOKAHEAD))
+        paid_rows = 0  # the picks up to here pay for themselves
+        deficit = 0.0  # of the picks after those, in tokens
         expected_tokens = 0.0
         pass_seconds = self.plain_seconds
         self.picks = []
         while frontier:
             pick = heapq.heappop(frontier)
             chance = -pick.negative_chance
-            row_seconds = 0.0  # a root's row is part of the plain pass
+            row_seconds = price = 0.0  # a root's row is part of the plain pass
             if pick.branch:
                 rows = len(self.picks)
                 if rows >= len(self._row_seconds):
@@ -125,17 +128,22 @@ class Search:
                 # In an easy stretch this step's own rate is the one to beat, since the next step would get these
                 # tokens cheaply too.
                 price_at_step_rate = _STEP_RATE_WEIGHT * row_seconds * expected_tokens / pass_seconds
-                if rows >= least_rows and chance <= max(self.row_price(rows), price_at_step_rate):
+                price = max(self.row_price(rows), price_at_step_rate) if rows >= least_rows else 0
+                if chance <= price and chance <= price * self.row_price(rows + _LOOKAHEAD) / self.row_price(rows):
                     break
             request = self.requests[pick.sequence]
             if tree_sizes[pick.sequence] > request.node_limit:
                 continue
             tree_sizes[pick.sequence] += 1
             self.picks.append(pick)
+            deficit = max(0, deficit + price - chance)
+            if not deficit:
+                paid_rows = len(self.picks)
             expected_tokens += chance
             pass_seconds += row_seconds
             if len(pick.branch) != request.depth_limit:
                 self._expand(pick, tables, frontier, least_chance)
+        del self.picks[paid_rows:]
 
     def site(self, pick: Pick) -> Site:
         """The site after a node, which is made on first use."""

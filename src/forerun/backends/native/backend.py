@@ -59,7 +59,7 @@ class NativeBackend(PagedCaches):
         if self.weights != "f32":  # which has a float32 KV cache
             set_kv_scales(self._kv.store, model)
         self.loaded = model.load(weights, pool, self._kv.store, layout)
-        self.experts_read = 0  # by the latest pass, summed over the layers
+        self._experts = sum(node.inputs[1].width for node in model.nodes if node.op == "experts")  # in all layers
         self._quantised_graph: _core.Graph | None = None
         self._head_starts = HeadStarts()
 
@@ -140,7 +140,7 @@ class NativeBackend(PagedCaches):
         """One call of a graph. Returns the logits of all the outputs, and the states as [taps, rows, width]."""
         view = spec.view
         graph = self._quantised_graph if view and view.quantised_weights else None
-        logits, _, states, self.experts_read = (graph or self.loaded.graph).run(
+        logits, _, states, experts_read = (graph or self.loaded.graph).run(
             [self._segment_through(view, item) if view else segment_of(item) for item in work],
             [] if spec.inputs is None else [spec.inputs.ravel()],
             self._stages(spec),
@@ -150,6 +150,7 @@ class NativeBackend(PagedCaches):
             recurrences,
         )
         assert logits is not None
+        self.experts_share = experts_read / max(1, self._experts)
         rows = sum(len(item.tokens) for item in work)
         return logits, states.reshape(len(spec.taps), rows, states.shape[1])
 

@@ -18,7 +18,7 @@ from forerun.models.drafters.drafter import TrainedDrafter
 from forerun.models.model import Model
 from forerun.models.tensors import FLOAT_BYTES
 from forerun.nn.layers import Attention
-from forerun.nn.ops import KvSlot, RecurrentSlot
+from forerun.nn.ops import Experts, KvSlot, RecurrentSlot
 from forerun.nn.weights import Weight
 
 # A usual machine, in bytes or multiply-adds a second. The planner measures the real one as it goes.
@@ -72,13 +72,16 @@ class NativeLoader:
         decoder = self._decoder
         tables = {weight for weight in decoder.find(Weight) if weight.is_vocabulary} - {decoder.head.weight}
         multiplied = decoder.active_size - sum(math.prod(table.shape) for table in tables)
-        weight_bytes = self.estimated_bytes(self.packed) * multiplied / self._weight_count
+        weight_seconds = self.estimated_bytes(self.packed) / self._weight_count / _BANDWIDTH  # to read one
+        experts = decoder.find(Experts)
         state_bytes = self._state_layout.state_bytes
         return CostHint(
-            reading=(weight_bytes + state_bytes) / _BANDWIDTH,
+            reading=multiplied * weight_seconds + state_bytes / _BANDWIDTH,
             row=multiplied / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE) + state_bytes / _FLOAT_RATE,
             slot=self.page_bytes / _core.PAGE_SLOTS / _KV_BANDWIDTH,
             pair=sum(attention.pair_cost for attention in self._decoder.find(Attention)) / _ATTENTION_RATE,
+            row_experts=sum(each.size * each.active_share for each in experts) * weight_seconds,
+            all_experts=sum(each.size for each in experts) * weight_seconds,
         )
 
     def spare_memory(self) -> int:

@@ -27,6 +27,7 @@ class PagedCaches:
 
     shapes: Shapes = "trees"
     shows_states = False
+    experts_share = 0.0
 
     def __init__(
         self,
