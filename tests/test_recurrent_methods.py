@@ -19,4 +19,4 @@ def test_a_hybrid_verifies_a_draft_in_one_pass(recipe, nodes, tmp_path):
     stats = output.stats
     assert result(output) == result(Engine(tmp_path, "off").generate([1, 2, 3], SAMPLING))
     assert 30 < stats.accepted < stats.drafted and stats.drafted > 0.7 * nodes * stats.passes
-    assert rows[1] == 2 + stats.passes + stats.drafted
+    assert rows[1] == stats.prompt_tokens + stats.passes + stats.drafted
