@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.models.mxfp4 import with_mxfp4_joined
 from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
 from forerun.nn.weights import Part, Weight
 
@@ -23,9 +24,7 @@ class _Cut(Tensor):
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
         whole = self.whole
         if self.columns is None and not self.transposed:
-            rows = self.rows[first : first + count]
-            span = whole.read_rows(rows[0], rows[-1] - rows[0] + 1).reshape(-1, whole.row_bytes)
-            return span[:: rows.step].ravel()
+            return whole.read_range(self.rows[first : first + count])
         stored = np.memmap(whole.path, f"u{FLOAT_BYTES[self.dtype]}", "r", whole.offset, whole.shape)
         cut = stored[_as_slice(self.rows), _as_slice(self.columns or range(whole.shape[1]))]
         return np.array((cut.T if self.transposed else cut)[first : first + count], order="C").view(np.uint8).ravel()
@@ -55,6 +54,7 @@ def matched(checkpoint: Checkpoint, weights: Iterable[Weight], group_rows: int) 
 
     Raises ForerunError unless the checkpoint has all the weights, and no other tensor.
     """
+    checkpoint = with_mxfp4_joined(checkpoint)
     used: set[str] = set()
     tensors = {weight.name: _tensor_for(checkpoint, weight, group_rows, used) for weight in weights}
     for name in checkpoint.tensors:

@@ -36,6 +36,11 @@ class Tensor:
             return data.reshape(-1, self.paired_rows // 2, 2, self.row_bytes).swapaxes(1, 2).reshape(-1)
         return data
 
+    def read_range(self, rows: range) -> NDArray[np.uint8]:
+        """Of a matrix. The range may have a step."""
+        span = self.read_rows(rows[0], rows[-1] - rows[0] + 1).reshape(-1, self.row_bytes)
+        return span[:: rows.step].ravel()
+
     def read_floats(self, first: int = 0, count: int | None = None) -> Floats:
         data = self.read_rows(first, self.shape[0] if count is None else count)
         if self.dtype in FLOAT_BYTES:
@@ -83,7 +88,8 @@ class Checkpoint:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise self.mismatch(f"{name} is missing")
-        if tensor.dtype not in FLOAT_BYTES and not (self.is_gguf and len(shape) > 1):
+        is_gguf_type = self.is_gguf or tensor.dtype == "mxfp4"
+        if tensor.dtype not in FLOAT_BYTES and not (is_gguf_type and len(shape) > 1):
             raise ForerunError(f"{self.name} stores {name} as {tensor.dtype}: choose an f32, f16 or bf16 checkpoint")
         if _without_ones(tensor.shape) != _without_ones(shape) or 0 in shape:
             raise self.mismatch(f"{name} has shape {list(tensor.shape)}, not {list(shape)}")

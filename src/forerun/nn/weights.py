@@ -25,6 +25,7 @@ class Weight:
     shape: tuple[int, ...]
     offset: float = 0  # to add to a norm's stored values. A GGUF file has it added already.
     is_vocabulary: bool = False  # it has a row for each token
-    keeps_type: bool = False  # it is too small or too sensitive to quantise
+    keeps_type: bool = False  # it is too small or too sensitive to quantise, or is quantised already
+    declared_format: str | None = None  # that the config gives it, where that is not the whole checkpoint's
     is_log_decay: bool = False  # what is applied is -exp of the stored values. A GGUF file stores that.
     parts: tuple[Part, ...] = ()  # where to look, in turn, if no tensor has its name
