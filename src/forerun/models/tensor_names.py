@@ -22,6 +22,7 @@ _HARMLESS = re.compile(
       ^v_head\.                                     # the value head that reinforcement learning leaves behind
     | ^(model\.)?(mtp|mtp_layers)\.                 # layers that draft further tokens
     | ^(model\.)?(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.  # not used on text
+    | ^(model\.)?(embed_vision|embed_audio|vision_embedder|vision_adapter|vision_projection)\.  # nor are these
     | \.(k_scale|v_scale|kv_scale)$                 # for a KV cache in FP8, which ours never is
     | (^|\.)(rotary_emb\.inv_freq|position_ids)$    # constants that older releases of transformers saved
     | \.(attn|attention)\.(bias|masked_bias|causal_mask)$
@@ -29,7 +30,7 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 # A decoder that was saved without its head lacks the prefix.
-_WITHOUT_PREFIX = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
+_WITHOUT_PREFIX = re.compile(r"^(?=(embed_tokens\w*|per_layer_\w+|layers|norm)\.)")
 _COMPARED_BYTES = 2**20  # at a time, so that they are still in the processor's cache
 
 

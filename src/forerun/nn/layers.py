@@ -92,6 +92,17 @@ class RMSNorm(Sublayer):
         return ops.add_bias(normed, self.bias) if self.bias else normed
 
 
+@dataclass(eq=False)
+class WeightlessNorm(Sublayer):
+    """RMSNorm with no weight, of each run of `width` columns."""
+
+    width: int
+    epsilon: float
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        return ops.rms_norm(x, None, self.epsilon, self.width)
+
+
 class Columns(Sublayer):
     """Part of a projection's output, where a checkpoint stacks several in one tensor. It is still computed once."""
 
@@ -108,11 +119,12 @@ class Attention(Sublayer):
     """Grouped-query attention."""
 
     q_proj: Sublayer
-    k_proj: Sublayer
-    v_proj: Sublayer
+    k_proj: Sublayer | None  # without these two, it reads the KV that another layer writes to its slot
+    v_proj: Sublayer | None
     o_proj: Sublayer
     q_norm: Sublayer | None = None
     k_norm: Sublayer | None = None
+    v_norm: Sublayer | None = None
     gate: Sublayer | None = None  # its sigmoid multiplies each head's result, or each column of it
     sinks: Weight | None = None
     heads: int
@@ -130,8 +142,11 @@ class Attention(Sublayer):
 
     def write_kv(self, ops: Ops, x: Array) -> None:
         """All that a row needs to do if only later rows will read it."""
+        if not (self.k_proj and self.v_proj):
+            return
         keys = self._with_position(ops, self.k_proj(ops, x), self.k_norm)
-        ops.write_kv(self.slot, keys, self.v_proj(ops, x))
+        values = self.v_proj(ops, x)
+        ops.write_kv(self.slot, keys, self.v_norm(ops, values) if self.v_norm else values)
 
     @property
     def pair_cost(self) -> int:
