@@ -1,4 +1,4 @@
-// Zeroed memory, on huge pages where the system gives them. It costs nothing until it is touched.
+// Zeroed memory or a mapped file, on huge pages where the system gives them. It costs nothing until it is touched.
 #pragma once
 
 #include <cstddef>
@@ -10,17 +10,23 @@ namespace forerun {
 class Arena {
  public:
   explicit Arena(size_t size);
+  // The first `size` bytes of a file, read-only. The descriptor may be closed afterwards.
+  Arena(int descriptor, size_t size);
   ~Arena();
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
   uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
+  bool is_read_only() const { return is_read_only_; }
+  // Touching a page of this range then reads just that page of the file, and nothing around it.
+  void advise_sparse_reads(size_t offset, size_t size) const;
 
  private:
   void* mapping_;
   uint8_t* data_;
   size_t size_;
+  bool is_read_only_ = false;
 };
 
 // Memory that is kept from pass to pass, and grows when it must.

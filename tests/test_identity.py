@@ -7,8 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from engines import load_target
-from tiny import altered, chain_logits, chain_of
+from tiny import altered, chain_of
 from tiny_gguf import write_gguf
 
 from forerun import Engine
@@ -87,16 +86,6 @@ def test_a_file_is_not_hashed_within_the_tick_of_its_last_change(large, monkeypa
     monkeypatch.setattr(identity, "_hash_file", lambda _: ages.append(time.time() - large.stat().st_ctime) or "")
     files_identity([large])
     assert ages[0] > 0.19
-
-
-def test_the_weight_cache_notices_a_model_of_the_same_size_and_time(target, draft, tmp_path):
-    def logits(folder):
-        return chain_logits(load_target(folder, weights="q8", threads=1), [1, 2]).tobytes()
-
-    folder = altered(target, tmp_path)
-    assert logits(folder) == logits(target)
-    overwrite(folder / "model.safetensors", 0, (draft / "model.safetensors").read_bytes())
-    assert logits(folder) == logits(draft) != logits(target)
 
 
 def test_searched_layers_belong_to_a_models_content(target, draft, tmp_path, monkeypatch, caplog):

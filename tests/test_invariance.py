@@ -172,7 +172,7 @@ def test_instruction_sets_agree(target, weights, instruction_set):
 def test_both_layouts_of_the_weights_agree(target, weights, instruction_set, monkeypatch):
     logits = []
     for streams in (False, True):
-        monkeypatch.setattr("forerun.backends.native.weights.reads_streams_faster", lambda streams=streams: streams)
+        monkeypatch.setattr("forerun.backends.native.weights.reads_streams_faster", lambda _, streams=streams: streams)
         model = load_target(target, weights=weights)
         logits.append([chain_logits(model, list(range(rows))).tobytes() for rows in (1, 5, 40)])
     assert logits[0] == logits[1]

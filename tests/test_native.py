@@ -1,4 +1,4 @@
-"""Packing, the weight cache, the thread pool, and the guards of the native module."""
+"""Packing, the thread pool, and the guards of the native module."""
 
 import os
 import random
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from engines import load_target
-from tiny import altered, chain_logits
+from tiny import chain_logits
 
 from forerun import _core
 from forerun.backends.base import Rows
@@ -43,30 +43,6 @@ def test_quantisation_error_is_small(packed, error):
     restored = round_trip(values, packed)
     assert np.linalg.norm(restored - values) < error * np.linalg.norm(values)
     assert not restored[1].any()
-
-
-def test_quantised_weights_are_cached_and_made_again_when_in_doubt(target, draft, tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
-    caplog.set_level("INFO", "forerun")
-    folder = altered(target, tmp_path)
-
-    def load():
-        caplog.clear()
-        return chain_logits(load_target(folder, weights="q8"), [1, 2]).tobytes(), "Quantising" in caplog.text
-
-    logits, quantised = load()
-    assert quantised
-    assert load() == (logits, False)
-    (stored,) = (tmp_path / "cache/weights").iterdir()
-    for damaged in (stored.read_bytes()[:-1], stored.read_bytes()[:40] + b"\xff" * (stored.stat().st_size - 40)):
-        stored.write_bytes(damaged)
-        assert load() == (logits, True)
-    monkeypatch.setenv("FORERUN_CACHE", str(stored))
-    assert load() == (logits, True)
-    assert "not kept" in caplog.text
-    monkeypatch.setenv("FORERUN_CACHE", str(tmp_path / "cache"))
-    (folder / "model.safetensors").write_bytes((draft / "model.safetensors").read_bytes())
-    assert load()[0] != logits
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")

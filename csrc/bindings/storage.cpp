@@ -20,8 +20,11 @@ void bind_storage(nb::module_& module) {
 
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>())
+      .def(nb::init<int, size_t>(), "descriptor"_a, "size"_a)
+      .def_prop_ro("is_read_only", &Arena::is_read_only)
+      .def("advise_sparse_reads", &Arena::advise_sparse_reads)
       .def(
-          "bytes", [](Arena& arena) { return nb::ndarray<nb::numpy, uint8_t>(arena.data(), {arena.size()}); },
+          "bytes", [](Arena& arena) { return nb::ndarray<nb::numpy, const uint8_t>(arena.data(), {arena.size()}); },
           nb::rv_policy::reference_internal);
 
   nb::class_<Matrix>(module, "Matrix")

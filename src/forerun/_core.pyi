@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,7 +93,13 @@ class Scan:
     def __init__(self, heads: int, key_heads: int, is_delta: bool, is_tiled: bool, /) -> None: ...
 
 class Arena:
+    @overload
     def __init__(self, size: int, /) -> None: ...
+    @overload
+    def __init__(self, descriptor: int, size: int) -> None: ...
+    @property
+    def is_read_only(self) -> bool: ...
+    def advise_sparse_reads(self, offset: int, size: int, /) -> None: ...
     def bytes(self) -> NDArray[np.uint8]: ...
 
 class Matrix:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from forerun import _core
 from forerun.backends.native.graph import build_graph, last_on_every_row
+from forerun.backends.native.idle_work import finish_idle_work
 from forerun.backends.native.state_layout import StateLayout
 from forerun.backends.native.tracer import Node, Tracer
 from forerun.backends.native.weights import Stack, load_matrices
@@ -31,6 +32,7 @@ class LoadedModel(NamedTuple):
 class TracedModel:
     def __init__(self, decoder: Decoder, checkpoint: Checkpoint) -> None:
         """Reads no weights. Raises ForerunError unless the checkpoint has the decoder's tensors, and no others."""
+        finish_idle_work(only_ownerless=True)  # a dropped model's weights stay in memory until their copy is written
         self.decoder = decoder.with_own_head() if HEAD in checkpoint.tensors else decoder
         self.checkpoint = matched(checkpoint, self.decoder.find(Weight), group_rows=_core.PANEL)
         self.slots = self.decoder.find(KvSlot)
@@ -40,9 +42,13 @@ class TracedModel:
         self.decoder(tracer)
         self.nodes = tracer.finish()
         tensors = self.checkpoint.tensors
+        multiplied = {_stack_name(stack) for stack, _ in _multiplied(self.nodes)}
         self.stacks = {
             _stack_name(stack): Stack(
-                [tensors[weight.name] for weight in stack], stack[0].is_vocabulary, stack[0].keeps_type
+                [tensors[weight.name] for weight in stack],
+                stack[0].is_vocabulary,
+                stack[0].keeps_type,
+                is_only_looked_up=_stack_name(stack) not in multiplied,
             )
             for node in self.nodes
             for stack in node.stacks
@@ -73,8 +79,7 @@ class TracedModel:
 
     def load(self, weights: str, pool: _core.Pool, store: _core.KvStore, layout: StateLayout) -> LoadedModel:
         try:
-            arena = _core.Arena(self.packed_bytes(weights))
-            matrices = load_matrices(arena, self.checkpoint, self.stacks, weights, pool.threads)
+            arena, matrices = load_matrices(self.checkpoint, self.stacks, weights, pool.threads)
         except MemoryError:
             name = self.checkpoint.name
             raise ForerunError(f"the system refused memory for {name}: lower memory or try weights q4") from None

@@ -123,7 +123,7 @@ def _pack(parts: Sequence[Floats], format_name: str) -> _core.Matrix:
     channels = sum(map(len, parts))
     inputs = parts[0].shape[1]
     arena = _core.Arena(_core.Matrix.bytes_for(packed, channels, inputs))
-    matrix = _core.Matrix(arena, 0, packed, channels, inputs, not reads_streams_faster())
+    matrix = _core.Matrix(arena, 0, packed, channels, inputs, not reads_streams_faster(packed))
     first = 0
     for rows in parts:
         matrix.pack(first, rows.ravel().view(np.uint8), _core.Format.f32)

@@ -1,17 +1,21 @@
 """Packs a checkpoint's matrices for the kernels."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import compress, pairwise
 
 import numpy as np
 
 from forerun import _core
+from forerun.backends.native import weight_cache
 from forerun.backends.native.codebooks import load_codebook
-from forerun.backends.native.weight_cache import WeightCache
+from forerun.backends.native.idle_work import IdleWork
+from forerun.backends.native.weight_cache import PackedCopy
 from forerun.errors import ForerunError
 from forerun.machine import format_size, processor_name
 from forerun.models.tensors import FLOAT_BYTES, Checkpoint, Tensor
@@ -42,6 +46,7 @@ class Stack:
     tensors: Sequence[Tensor]
     is_vocabulary: bool = False
     keeps_type: bool = False
+    is_only_looked_up: bool = False  # a table of embeddings that is not also the head
 
     def format(self, weights: str) -> _core.Format:
         if weights == "auto" or self.keeps_type:
@@ -69,33 +74,44 @@ class Stack:
         return sum(_core.Matrix.bytes_for(part.format(weights), *part.shape) for part in self.parts(weights))
 
 
-def reads_streams_faster() -> bool:
-    """An Ice Lake core reads eight streams a third faster than one, and a Zen 5 core up to a quarter slower."""
+def reads_streams_faster(packed: _core.Format) -> bool:
+    """Whether eight streams beat one. Ice Lake gains a third, and Zen 5 loses up to a quarter.
+
+    Zen 3 gains up to a quarter with quantised weights. With floats it gains only in passes of one or two rows.
+    """
+    return _is_intel() or (_core.instruction_set() == "avx2" and packed.name not in FLOAT_BYTES)
+
+
+@cache
+def _is_intel() -> bool:
     return "intel" in processor_name().lower()
 
 
 def load_matrices(
-    arena: _core.Arena, checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str, threads: int
-) -> dict[str, list[_core.Matrix]]:
-    """Packs the stacks into the arena. One whose weights the format cannot hold keeps its stored type."""
-    matrices, jobs = _lay_out(arena, stacks, weights)
-    size = format_size(sum(stack.packed_bytes(weights) for stack in stacks.values()))
-    out_of_range = np.zeros(len(jobs), np.uint8)  # a flag for each job
-    if weights in QUANTISED and not checkpoint.is_temporary:
-        flat = not reads_streams_faster()
-        shapes = [(name, stack.shape) for name, stack in stacks.items()]
-        layout = flat, shapes, _sources(stacks)
-        cache = WeightCache(checkpoint.paths, weights, layout)
-        if not cache.load(out_of_range, arena.bytes()):
-            log.info("Quantising %s to %s, once (%s in %s)", checkpoint.name, weights, size, cache.folder)
-            out_of_range[:] = _run(jobs, threads)
-            cache.store(out_of_range, arena.bytes())
+    checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str, threads: int
+) -> tuple[_core.Arena, dict[str, list[_core.Matrix]]]:
+    """Maps the stacks' packed copy, or else packs them. One that the format cannot hold keeps its stored type."""
+    types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
+    unsupported = ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()
+    if weights == "auto" and unsupported:
+        raise ForerunError(f"{checkpoint.name} has tensors of type {unsupported}: try weights q8, or another file")
+
+    size = sum(stack.packed_bytes(weights) for stack in stacks.values())
+    copy = _packed_copy(checkpoint, stacks, weights, size)
+    if mapped := copy and copy.open():
+        arena, out_of_range = mapped
+        matrices, jobs = _lay_out(arena, stacks, weights)
     else:
-        types = {tensor.dtype for stack in stacks.values() for tensor in stack.tensors}
-        unsupported = ", ".join(sorted(types - _core.STORED_TYPES.keys())).upper()
-        if weights == "auto" and unsupported:
-            raise ForerunError(f"{checkpoint.name} has tensors of type {unsupported}: try weights q8, or another file")
-        out_of_range[:] = _run(jobs, threads)
+        if weights in QUANTISED and size >= weight_cache.SMALLEST_KEPT and not checkpoint.is_temporary:
+            how_often = "once" if copy else f"at every start, as that is over {weight_cache.CAP_VARIABLE}"
+            log.info("Quantising %s to %s (%s), %s", checkpoint.name, weights, format_size(size), how_often)
+        arena = _core.Arena(size)
+        matrices, jobs = _lay_out(arena, stacks, weights)
+        out_of_range = bytes(_run(jobs, threads))  # a flag for each job
+        if copy:
+            notice = f"Keeping {format_size(size)} of packed weights in {copy.folder}, so that later starts are quick"
+            IdleWork(partial(copy.write, arena, out_of_range), checkpoint, notice).start()
+
     kept = {job.stack: stacks[job.stack] for job in compress(jobs, out_of_range)}
     if kept:
         log.info("%d matrices of %s are out of %s's range, and keep their type", len(kept), checkpoint.name, weights)
@@ -103,7 +119,7 @@ def load_matrices(
         kept_matrices, jobs = _lay_out(extra, kept, "auto")
         _run(jobs, threads)
         matrices |= kept_matrices
-    return matrices
+    return arena, matrices
 
 
 @dataclass(frozen=True)
@@ -141,24 +157,60 @@ def _lay_out(
 ) -> tuple[dict[str, list[_core.Matrix]], list[_PackingJob]]:
     matrices: dict[str, list[_core.Matrix]] = {name: [] for name in stacks}
     jobs = []
-    flat = not reads_streams_faster()
     offset = 0
     for name, stack in stacks.items():
         for part in stack.parts(weights):
-            load_codebook(part.format(weights))
-            matrix = _core.Matrix(arena, offset, part.format(weights), *part.shape, flat)
+            packed = part.format(weights)
+            load_codebook(packed)
+            matrix = _core.Matrix(arena, offset, packed, *part.shape, not reads_streams_faster(packed))
             matrices[name].append(matrix)
+            if arena.is_read_only and stack.is_only_looked_up:
+                arena.advise_sparse_reads(offset, part.packed_bytes(weights))
             offset += part.packed_bytes(weights)
             channel = 0
             for tensor in part.tensors:
-                jobs.append(_PackingJob(name, tensor, matrix, part.format(weights), channel))
+                jobs.append(_PackingJob(name, tensor, matrix, packed, channel))
                 channel += tensor.shape[0]
     return matrices, jobs
 
 
-def _sources(stacks: Mapping[str, Stack]) -> list[tuple[int, int]]:
-    """Where each tensor is read from, and how. The config has a say in that, and is no part of the weights' files."""
-    return [(tensor.offset, tensor.paired_rows) for stack in stacks.values() for tensor in stack.tensors]
+def _packed_copy(checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str, size: int) -> PackedCopy | None:
+    """The copy to read or to write, if this model is to have one."""
+    cap = weight_cache.weight_cache_cap()
+    if cap == 0 or size < weight_cache.SMALLEST_KEPT or checkpoint.is_temporary:
+        return None
+    weight_cache.trim_weight_cache()
+    tensor_count = sum(len(stack.tensors) for stack in stacks.values())
+    if size + tensor_count > cap:
+        return None
+    return PackedCopy(checkpoint.paths, _layout(checkpoint, stacks, weights), size, tensor_count)
+
+
+def _layout(checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str) -> object:
+    """All that decides the arena's bytes, beside the content of the checkpoint's files."""
+    parts = [part for stack in stacks.values() for part in stack.parts(weights)]
+    # Where each tensor is read from, and how. The config has a say in that. The files' names do not.
+    sources = repr([part.tensors for part in parts])
+    for index, path in enumerate(checkpoint.paths):
+        sources = sources.replace(repr(path), f"file {index}")
+    matrices = [(part.format(weights).name, part.packed_bytes(weights)) for part in parts]
+    examples = {(tensor.dtype, part.format(weights)): tensor for part in parts for tensor in part.tensors}
+    return sources, matrices, [_packing_digest(tensor, packed) for (_, packed), tensor in examples.items()]
+
+
+def _packing_digest(tensor: Tensor, packed: _core.Format) -> str:
+    """Of noise that is packed as this tensor would be, so that it changes whenever the core's packing does."""
+    channels, inputs = 2 * _core.PANEL, tensor.shape[1]
+    load_codebook(packed)
+    arena = _core.Arena(_core.Matrix.bytes_for(packed, channels, inputs))
+    matrix = _core.Matrix(arena, 0, packed, channels, inputs, not reads_streams_faster(packed))
+    noise = hashlib.shake_128()
+    if _core.STORED_TYPES.get(tensor.dtype) == packed.name:
+        matrix.pack(0, np.frombuffer(noise.digest(channels * tensor.row_bytes), np.uint8), packed)
+    else:
+        floats = np.frombuffer(noise.digest(channels * inputs), np.int8) / np.float32(1000)
+        matrix.pack(0, floats.view(np.uint8), _core.Format.f32)
+    return hashlib.sha256(arena.bytes().data).hexdigest()
 
 
 def _run(jobs: Sequence[_PackingJob], threads: int) -> list[bool]:
