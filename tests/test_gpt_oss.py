@@ -85,3 +85,11 @@ def test_another_quantisation_goes_to_pytorch(published, tmp_path):
     folder = shutil.copytree(published[0], tmp_path / "model")
     change_config(folder, quantization_config={"quant_method": "fp8"})
     assert "quantization_config" in Model(folder).why_not_native
+
+
+def test_the_20b_model_is_not_refused_as_if_it_were_bfloat16(published, tmp_path):
+    folder = shutil.copytree(published[0], tmp_path / "model")
+    sizes = {"vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+    change_config(folder, **sizes, **heads, num_hidden_layers=24, layer_types=None)
+    assert open_models(folder).loader.estimated_bytes("bf16") == pytest.approx(13.76e9, rel=0.02)  # its files' size

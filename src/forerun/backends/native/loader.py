@@ -121,8 +121,10 @@ class NativeLoader:
         """Of the weights in this format. It needs no download, except for a GGUF file's mix of types."""
         if self._model.declared_format is None and packed in ("auto", self._stored_format):
             return self._stored_bytes
-        sample_bytes = _core.Matrix.bytes_for(_core.Format[packed], _SAMPLE_SIDE, _SAMPLE_SIDE)
-        return self._weight_count * sample_bytes // _SAMPLE_SIDE**2
+        declared = [(each.declared_format, math.prod(each.shape)) for each in self._decoder.find(Weight)]
+        kept = [(name, count) for name, count in declared if name]  # these have their own format whatever is asked
+        others = self._weight_count - sum(count for _, count in kept)
+        return _bytes_of(packed, others) + sum(_bytes_of(name, count) for name, count in kept)
 
     def _check_fits(self, packed: str, size: int) -> None:
         if size > (free := free_memory()):
@@ -152,3 +154,8 @@ class NativeLoader:
     @cached_property
     def _weight_count(self) -> int:
         return self._decoder.matrix_size
+
+
+def _bytes_of(packed: str, weight_count: int) -> int:
+    sample_bytes = _core.Matrix.bytes_for(_core.Format[packed], _SAMPLE_SIDE, _SAMPLE_SIDE)
+    return weight_count * sample_bytes // _SAMPLE_SIDE**2
