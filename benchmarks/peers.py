@@ -1,5 +1,7 @@
 """Races Forerun, in this process, against peers, taking turns prompt by prompt. Greedy, timed after the first token.
 
+With --long, prompts of that many characters are cut from the file's articles, to time prefill.
+
 Start each server afresh: one that has seen a prompt can copy its own answer.
 """
 
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 
 from forerun.bench.charts import colour, draw_svg
 from forerun.bench.chat_client import Endpoint, timed_chat
-from forerun.bench.prompts import load_questions
+from forerun.bench.prompts import Question, load_questions
 from forerun.engine.decoder import Decoder, make_decoders
 from forerun.engine.store import ModelStore
 from forerun.recipes.catalogue import find_recipes
@@ -51,6 +53,15 @@ def run_openvino(pipeline: Any, draft_tokens: int, prompt: str, max_tokens: int)
     return Timed(result.texts[0], rate, first)
 
 
+def long_questions(path: Path, characters: int, count: int) -> list[Question]:
+    """No two start alike, so that no engine finds one in its prefix cache."""
+    articles = "\n\n".join(question.text for question in load_questions(path) if question.task == "summarization")
+    texts = (articles[number * characters : (number + 1) * characters] for number in range(count))
+    return [
+        Question(f"long {number}", "summarization", f"{text}\n\nSummarize this.") for number, text in enumerate(texts)
+    ]
+
+
 def chart(title: str, rates: Mapping[str, float]) -> str:
     """A bar for each, in an SVG that reads on a light or a dark page."""
     names = sorted(rates, key=rates.__getitem__)
@@ -69,6 +80,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path, help="in Spec-Bench's format")
     parser.add_argument("--ids")
+    parser.add_argument("--long", type=int, nargs=2, metavar=("CHARACTERS", "PROMPTS"))
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--speculate", default="off,auto")
     parser.add_argument("--max-tokens", type=int, default=64)
@@ -94,7 +106,10 @@ def main() -> None:
     for run in runners.values():
         run("Name three colours.", 6)
     measurements: dict[str, list[Timed]] = {name: [] for name in runners}
-    for question in load_questions(options.prompts, options.ids):
+    questions = (
+        long_questions(options.prompts, *options.long) if options.long else load_questions(options.prompts, options.ids)
+    )
+    for question in questions:
         for name, run in runners.items():
             measurements[name].append(run(question.text, options.max_tokens))
             print(f"{question.id} {name}: {measurements[name][-1].rate:.2f} tokens/s", flush=True)
