@@ -15,6 +15,8 @@ from forerun.nn.families.llama import Llama
 from forerun.nn.rope import FULL, SLIDING
 from forerun.nn.settings import Settings
 
+# llama.cpp has a second architecture for Nemotron-H's models with experts.
+_FAMILIES = GGUF_FAMILIES | {"nemotron_h_moe": GGUF_FAMILIES["nemotron_h"]}
 _SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -70,15 +72,15 @@ _USUAL_ROPE_BASE = 10000.0  # llama.cpp's default
 
 def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Llama:
     architecture = str(metadata.get("general.architecture"))
-    if architecture not in GGUF_FAMILIES:
+    if architecture not in _FAMILIES:
         raise ForerunError(
-            f"the architecture {architecture!r:.60} is not supported: choose from {', '.join(GGUF_FAMILIES)}"
+            f"the architecture {architecture!r:.60} is not supported: choose from {', '.join(_FAMILIES)}"
         )
     if "token_embd.weight" not in tensors:
         raise ForerunError("it has no embeddings, so it is not a whole model")
-    family = GGUF_FAMILIES[architecture]
+    family = _FAMILIES[architecture]
     header = {key.partition(".")[2]: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
-    _check_keys(family, header, has_longrope=SHORT_FACTORS in tensors)
+    _check_keys(architecture, header, has_longrope=SHORT_FACTORS in tensors)
     names = {**_SETTINGS, **family.gguf_keys}
     settings = Settings({names[key]: value for key, value in header.items() if key in names})
     settings.update(
@@ -94,7 +96,9 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
     drafting_layers = check_integer("nextn_predict_layers", header.get("nextn_predict_layers", 0), 0, layers - 1)
     layers -= drafting_layers
     settings.update(num_hidden_layers=layers, drafting_layers=drafting_layers)
-    heads = check_integer("attention.head_count", settings.get("num_attention_heads"), 1)
+    head_counts = settings.get("num_attention_heads")  # a list of one for each layer is left to the family
+    first_count = head_counts[0] if isinstance(head_counts, list) and head_counts else head_counts
+    heads = check_integer("attention.head_count", first_count, 1)
     width = check_integer("embedding_length", settings.get("hidden_size"), heads)
     head_dim = check_integer("attention.key_length", settings.setdefault("head_dim", width // heads), 2)
     settings.setdefault("num_key_value_heads", heads)
@@ -107,7 +111,7 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
         settings["layer_types"] = [SLIDING if slides else FULL for slides in pattern]
 
     settings.setdefault("rope_theta", _USUAL_ROPE_BASE)
-    rotated = check_integer("rope.dimension_count", header.get("rope.dimension_count", head_dim), 1)
+    rotated = check_integer("rope.dimension_count", header.get("rope.dimension_count", head_dim), 0)
     settings["partial_rotary_factor"] = rotated / head_dim
     settings["rope_scaling"] = _rope_scaling(header, tensors)
     settings["original_max_position_embeddings"] = settings["rope_scaling"].get("original_max_position_embeddings")
@@ -115,8 +119,8 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
     return find_family(settings["model_type"])(settings)
 
 
-def _check_keys(family: type[Llama], header: Mapping[str, Any], has_longrope: bool) -> None:
-    architecture = family.gguf_architecture
+def _check_keys(architecture: str, header: Mapping[str, Any], has_longrope: bool) -> None:
+    family = _FAMILIES[architecture]
     applied = {*_SETTINGS, *_ROPE_SETTINGS, *_OTHER_APPLIED, *family.gguf_keys}
     if has_longrope:
         applied.add("rope.scaling.attn_factor")
@@ -127,8 +131,10 @@ def _check_keys(family: type[Llama], header: Mapping[str, Any], has_longrope: bo
         if not (key in applied or _HARMLESS.fullmatch(key) or (key in off and value == off[key])):
             name = f"{architecture}.{key}" if key.isprintable() else repr(key)
             raise ForerunError(f"{name:.100} is not supported (it is {value!r:.40}): choose a model without it")
+    names = {**_SETTINGS, **family.gguf_keys}
+    given = {names.get(key) for key in header}  # a family may have a second key for a setting
     for key in _REQUIRED:
-        if key not in header:
+        if names[key] not in given:
             raise ForerunError(f"it lacks the key {architecture}.{key}: choose a file that llama.cpp converted")
 
 
