@@ -43,6 +43,13 @@ KvLayer Graph::use_kv(int layer) {
   return store_->shape().layers[layer];
 }
 
+int Graph::checked_query_heads(int layer, Columns queries) {
+  const KvLayer shape = use_kv(layer);
+  require(check(queries) % (shape.heads * shape.head_dim) == 0, "query heads must be a multiple of KV heads");
+  require(queries.width / shape.head_dim <= kMostHeads, "there are too many query heads");
+  return queries.width / shape.head_dim;
+}
+
 void Graph::append(std::function<void(Pass&)> op) {
   check_changeable();
   stages_.back().ops.push_back(std::move(op));
@@ -166,12 +173,17 @@ void Graph::positions(Columns out) {
   append([=](Pass& pass) { ops::positions(pass, at(pass, out)); });
 }
 
-void Graph::apply_rope(Columns heads, int head_dim, int rope) {
+void Graph::apply_rope(Columns heads, int head_dim, int rope, int lag) {
   require(rope >= 0 && size_t(rope) < ropes_.size(), "there is no such RoPE");
   require(head_dim >= 1 && check(heads) % head_dim == 0, "the columns are not whole heads");
   require(2 * ropes_[rope].frequencies.size() <= size_t(head_dim), "there are more frequencies than pairs");
+  require(lag >= 0 && lag <= kLargestSize, "the lag is out of range");
   use_segments();
-  append([=](Pass& pass) { ops::apply_rope(pass, at(pass, heads), head_dim, pass.rope_tables[rope]); });
+  if (lag == 0)
+    return append([=](Pass& pass) { ops::apply_rope(pass, at(pass, heads), head_dim, pass.rope_tables[rope]); });
+  append([=, rope = ropes_[rope]](Pass& pass) {
+    ops::apply_rope(pass, at(pass, heads), head_dim, ops::lagged_rope_table(pass, rope, lag));
+  });
 }
 
 void Graph::write_kv(int layer, Columns keys, Columns values) {
@@ -183,17 +195,26 @@ void Graph::write_kv(int layer, Columns keys, Columns values) {
 
 void Graph::attend(int layer, Columns queries, const Scoring& scoring, Columns out, std::optional<Columns> sinks,
                    std::optional<Columns> bias) {
-  const KvLayer shape = use_kv(layer);
   check_same_width(queries, out);
-  require(queries.width % (shape.heads * shape.head_dim) == 0, "query heads must be a multiple of KV heads");
-  require(queries.width / shape.head_dim <= kMostHeads, "there are too many query heads");
+  const int heads = checked_query_heads(layer, queries);
   require(scoring.window >= 0, "the window is negative");
-  const int heads = queries.width / shape.head_dim;
   require((!sinks || check(*sinks) == heads) && (!bias || check(*bias) % heads == 0),
           "the sinks or the bias do not match the heads");
   append([=](Pass& pass) {
     const ScoreTerms terms{sinks ? at(pass, *sinks) : Buffer{}, bias ? at(pass, *bias) : Buffer{}};
     ops::attend(pass, layer, at(pass, queries), scoring, terms, at(pass, out));
+  });
+}
+
+void Graph::attend_sparse(int layer, Columns queries, float scale, const SparseIndex& index, Columns index_queries,
+                          Columns out) {
+  check_same_width(queries, out);
+  checked_query_heads(layer, queries);
+  checked_query_heads(index.layer, index_queries);
+  require(use_kv(index.layer).heads == 1, "an index has one head of keys");
+  require(index.group_size >= 1 && index.top_k >= 1, "an index must choose some tokens");
+  append([=](Pass& pass) {
+    ops::attend_sparse(pass, layer, at(pass, queries), scale, index, at(pass, index_queries), at(pass, out));
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "ops/grouped.h"
 #include "ops/recurrent.h"
+#include "ops/sparse_attention.h"
 
 namespace forerun {
 
@@ -72,10 +73,12 @@ class Graph {
   void sum_runs(Columns in, Columns out);
   void constant(std::vector<float> values, Columns out);
   void positions(Columns out);
-  void apply_rope(Columns heads, int head_dim, int rope);
+  void apply_rope(Columns heads, int head_dim, int rope, int lag = 0);
   void write_kv(int layer, Columns keys, Columns values);
   void attend(int layer, Columns queries, const Scoring& scoring, Columns out, std::optional<Columns> sinks = {},
               std::optional<Columns> bias = {});
+  void attend_sparse(int layer, Columns queries, float scale, const SparseIndex& index, Columns index_queries,
+                     Columns out);
   void experts(Experts experts, Columns in, Columns router_logits, Columns out);
   void linear_by_head(const Matrix& matrix, int groups, Columns in, Columns out);
   void conv(Convolution convolution, StateSlot slot, Columns in, Columns out);
@@ -110,6 +113,7 @@ class Graph {
   void check_whole_blocks(Columns out) const;
   void check_changeable() const;
   KvLayer use_kv(int layer);
+  int checked_query_heads(int layer, Columns queries);
   void use_state(const StateSlot& slot, size_t blocks, size_t block_floats, size_t log_floats);
   void use_segments();
   void append(std::function<void(Pass&)> op);

@@ -78,6 +78,7 @@ void bind_graph(nb::module_& module) {
   nb::class_<StateSlot>(module, "StateSlot").def(nb::init<std::vector<size_t>, size_t>());
   nb::class_<Convolution>(module, "Convolution").def(nb::init<int, int, Floats>());
   nb::class_<Scan>(module, "Scan").def(nb::init<int, int, bool, bool>());
+  nb::class_<SparseIndex>(module, "SparseIndex").def(nb::init<int, int, int>());
   nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def_prop_ro("threads", &Pool::threads);
   nb::class_<Columns>(module, "Columns").def(nb::init<int, int, int>());
   nb::class_<Graph>(module, "Graph")
@@ -107,7 +108,7 @@ void bind_graph(nb::module_& module) {
       .def("linear_by_head", &Graph::linear_by_head)
       .def("conv", &Graph::conv)
       .def("scan", &Graph::scan)
-      .def("apply_rope", &Graph::apply_rope)
+      .def("apply_rope", &Graph::apply_rope, "heads"_a, "head_dim"_a, "rope"_a, "lag"_a = 0)
       .def("write_kv", &Graph::write_kv)
       .def(
           "attend",
@@ -117,6 +118,7 @@ void bind_graph(nb::module_& module) {
           },
           "layer"_a, "queries"_a, "scale"_a, "cap"_a, "window"_a, "causal"_a, "out"_a, "sinks"_a = nb::none(),
           "bias"_a = nb::none())
+      .def("attend_sparse", &Graph::attend_sparse)
       .def("keep_outputs", &Graph::keep_outputs)
       .def("output_state", &Graph::output_state)
       .def("output_logits", &Graph::output_logits)

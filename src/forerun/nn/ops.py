@@ -67,6 +67,38 @@ class Scoring:
     causal: bool = True  # if not, the new rows of a sequence all see each other
 
 
+class SparseIndex(NamedTuple):
+    """A text is cut into groups of tokens. A row sees its best groups, and the tokens after its last whole one."""
+
+    slot: KvSlot  # with one head. A group's key is that of its last token.
+    group_size: int
+    top_k: int  # groups; of those with equal scores, the earliest
+
+
+class NgramHash(NamedTuple):
+    """An n-gram's hash is the XOR of its tokens times the multipliers. A head reads row offset + hash % size."""
+
+    multipliers: tuple[int, ...]  # for the last token, the one before it, and so on back
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    """Embeddings of the last 2, 3 and more tokens. It is no `Weight`, since it is never loaded."""
+
+    name: str
+    longest: int  # n-gram
+    heads_per_ngram: int
+    width: int  # of all the heads' rows, side by side
+    end_token: int  # no n-gram reaches back past one, and a text starts after one
+    hash: NgramHash | None = None  # without one, the checkpoint's tensors have it
+
+    @property
+    def heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_ngram
+
+
 class Routing(NamedTuple):
     """A row takes the experts with the highest scores, and weights each by its score."""
 
@@ -123,6 +155,9 @@ class Ops(Protocol):
     def embed(self, table: Weight) -> Array:
         """The table's row for each row's token."""
 
+    def embed_ngrams(self, table: NgramTable) -> Array:
+        """Each head's row of the table, for the n-grams that end with each row's token."""
+
     def linear(self, x: Array, weight: Weight, bias: Weight | None = None) -> Array: ...
 
     def linear_by_head(self, x: Array, weight: Weight) -> Array:
@@ -162,7 +197,8 @@ class Ops(Protocol):
 
     def concat(self, *parts: Array) -> Array: ...
 
-    def rope(self, heads: Array, rope: Rope, head_dim: int) -> Array: ...
+    def rope(self, heads: Array, rope: Rope, head_dim: int, lag: int = 0) -> Array:
+        """For the position `lag` tokens before each row."""
 
     def write_kv(self, slot: KvSlot, keys: Array, values: Array) -> None: ...
 
@@ -174,6 +210,11 @@ class Ops(Protocol):
         `sinks` has a score for each head that draws attention to nothing. `bias` has a run for each head, which is
         added to the scores of the row itself, of the token before it, and so on back.
         """
+
+    def attend_sparse(
+        self, queries: Array, slot: KvSlot, scale: float, index: SparseIndex, index_queries: Array
+    ) -> Array:
+        """A group's score is the sum of relu(query * key) over the heads of `index_queries`."""
 
     def conv(self, x: Array, slot: ConvSlot, weight: Weight | None) -> Array:
         """Over each row's own text. With no weight, it gives each tap's input side by side, the earliest first."""

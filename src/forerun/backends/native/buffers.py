@@ -20,7 +20,12 @@ class BufferPlan:
         self._lifetimes: list[tuple[int, range]] = []  # a buffer, and the nodes after which it holds a live result
         self._busy_until: dict[int, int] = {}  # the last node that uses each buffer's contents
         self._reads: defaultdict[Node, list[tuple[int, Value]]] = defaultdict(list)
+        self._has_stages = False
         for index, node in enumerate(nodes):
+            if node.op == "end_stage" and not self._has_stages:
+                self._has_stages = True
+                self.widths.append(node.width)
+                self._busy_until[HIDDEN_BUFFER] = -1
             for value in node.inputs:
                 self._reads[value.node].append((index, value))
         for index, node in enumerate(nodes):
@@ -64,8 +69,9 @@ class BufferPlan:
         return None
 
     def _free_buffer(self, node: Node, index: int) -> int:
+        outlives_its_stage = self._has_stages and node.op in ("carry", "input")
         for buffer, width in enumerate(self.widths):
-            would_be_overwritten = node.op == "carry" and buffer == HIDDEN_BUFFER
+            would_be_overwritten = outlives_its_stage and buffer == HIDDEN_BUFFER
             if width == node.width and self._busy_until[buffer] < index and not would_be_overwritten:
                 return buffer
         self.widths.append(node.width)

@@ -15,7 +15,7 @@ from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
 # These need a row's token or position, so they run on every row of a pass.
-_POSITIONAL = ("embed", "rope", "write_kv", "attend", "conv", "scan", "positions")
+_POSITIONAL = ("embed", "rope", "write_kv", "attend", "attend_sparse", "conv", "scan", "positions")
 
 Segment = tuple[Sequence[int], int, Sequence[int], Sequence[int], int, int, int]
 """One sequence's share of a pass, as in csrc/batch.h."""
@@ -137,9 +137,9 @@ class _Builder:
             case "concat" | "carry":
                 self._copy_inputs(node)
             case "rope":
-                rope, head_dim = node.settings
+                rope, head_dim, lag = node.settings
                 self._copy_inputs(node)
-                graph.apply_rope(self._result(node), head_dim, self._rope(rope))
+                graph.apply_rope(self._result(node), head_dim, self._rope(rope), lag)
             case "write_kv":
                 (slot,) = node.settings
                 graph.write_kv(self._layers[slot], inputs[0], inputs[1])
@@ -150,6 +150,10 @@ class _Builder:
                 graph.attend(
                     self._layers[slot], inputs[0], *settings, self._result(node), terms.get("sinks"), terms.get("bias")
                 )
+            case "attend_sparse":
+                slot, scale, (index_slot, group_size, top_k) = node.settings
+                index = _core.SparseIndex(self._layers[index_slot], group_size, top_k)
+                graph.attend_sparse(self._layers[slot], inputs[0], scale, index, inputs[1], self._result(node))
             case "conv":
                 (slot,) = node.settings
                 by_channel = self._vector(node) if node.weights else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.nn.ops import Activation, ConvSlot, Experts, Function, KvSlot, ScanSlot, Scoring
+from forerun.nn.ops import Activation, ConvSlot, Experts, Function, KvSlot, NgramTable, ScanSlot, Scoring, SparseIndex
 from forerun.nn.rope import Rope
 from forerun.nn.weights import Weight
 
@@ -106,6 +106,10 @@ class Tracer:
     def embed(self, table: Weight) -> Value:
         return self.record("embed", (), table.shape[1], weight=table)
 
+    def embed_ngrams(self, table: NgramTable) -> Value:
+        """The back end reads the rows from disk, and gives them to each pass."""
+        return self.record("input", (), table.width)
+
     def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
         key = x, weight.keeps_type
         if key not in self._projections:
@@ -161,8 +165,8 @@ class Tracer:
     def concat(self, *parts: Value) -> Value:
         return parts[0] if len(parts) == 1 else self.record("concat", parts, sum(part.width for part in parts))
 
-    def rope(self, heads: Value, rope: Rope, head_dim: int) -> Value:
-        return self.record("rope", (heads,), heads.width, rope, head_dim)
+    def rope(self, heads: Value, rope: Rope, head_dim: int, lag: int = 0) -> Value:
+        return self.record("rope", (heads,), heads.width, rope, head_dim, lag)
 
     def write_kv(self, slot: KvSlot, keys: Value, values: Value) -> None:
         self.record("write_kv", (keys, values), 0, slot)
@@ -172,6 +176,11 @@ class Tracer:
     ) -> Value:
         terms = {name: value for name, value in (("sinks", sinks), ("bias", bias)) if value}
         return self.record("attend", (queries, *terms.values()), queries.width, slot, scoring, tuple(terms))
+
+    def attend_sparse(
+        self, queries: Value, slot: KvSlot, scale: float, index: SparseIndex, index_queries: Value
+    ) -> Value:
+        return self.record("attend_sparse", (queries, index_queries), queries.width, slot, scale, index)
 
     def conv(self, x: Value, slot: ConvSlot, weight: Weight | None) -> Value:
         return self.record("conv", (x,), x.width if weight else x.width * slot.taps, slot, weight=weight)

@@ -10,7 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.errors import ForerunError
-from forerun.nn.ops import Activation, ConvSlot, Experts, Function, Gating, KvSlot, ScanSlot, Scoring
+from forerun.nn.ops import (
+    Activation,
+    ConvSlot,
+    Experts,
+    Function,
+    Gating,
+    KvSlot,
+    NgramTable,
+    ScanSlot,
+    Scoring,
+    SparseIndex,
+)
 from forerun.nn.rope import Rope
 from forerun.nn.weights import Weight
 
@@ -40,10 +51,13 @@ class TorchOps:
         self.weights = weights
         self.tokens = tokens
         self._kv = kv
-        self._rope_tables: dict[Rope, tuple[Tensor, Tensor]] = {}
+        self._rope_tables: dict[tuple[Rope, int], tuple[Tensor, Tensor]] = {}
 
     def embed(self, table: Weight) -> Tensor:
         return self.weights[table.name][self.tokens]
+
+    def embed_ngrams(self, table: NgramTable) -> Tensor:
+        raise _native_only("an n-gram embedding")
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         matrix = self.weights[weight.name]
@@ -115,10 +129,10 @@ class TorchOps:
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, dim=1)
 
-    def rope(self, heads: Tensor, rope: Rope, head_dim: int) -> Tensor:
+    def rope(self, heads: Tensor, rope: Rope, head_dim: int, lag: int = 0) -> Tensor:
         pairs = len(rope.frequencies)
         first, second, rest = _by_head(heads, head_dim).tensor_split([pairs, 2 * pairs], dim=2)
-        cosines, sines = (table.to(heads.dtype) for table in self._rope_table(rope))
+        cosines, sines = (table.to(heads.dtype) for table in self._rope_table(rope, lag))
         rotated = [first * cosines - second * sines, second * cosines + first * sines]
         return torch.cat([*rotated, rest], dim=2).flatten(1)
 
@@ -131,6 +145,11 @@ class TorchOps:
         if sinks is not None or bias is not None:
             raise _native_only("attention with sinks or a bias")
         return self._kv.attend(_by_head(queries, slot.head_dim), slot, scoring).flatten(1)
+
+    def attend_sparse(
+        self, queries: Tensor, slot: KvSlot, scale: float, index: SparseIndex, index_queries: Tensor
+    ) -> Tensor:
+        raise _native_only("sparse attention")
 
     def conv(self, x: Tensor, slot: ConvSlot, weight: Weight | None) -> Tensor:
         raise _native_only("a convolution")
@@ -165,12 +184,12 @@ class TorchOps:
             inner = _ACTIVATIONS[experts.gating.activation](values)
         return project(inner, experts.down, experts.down_bias)
 
-    def _rope_table(self, rope: Rope) -> tuple[Tensor, Tensor]:
-        if rope not in self._rope_tables:
-            positions = self._kv.positions
+    def _rope_table(self, rope: Rope, lag: int) -> tuple[Tensor, Tensor]:
+        if (rope, lag) not in self._rope_tables:
+            positions = self._kv.positions - lag
             angles = positions[:, None, None].float() * torch.tensor(rope.frequencies, device=positions.device)
-            self._rope_tables[rope] = angles.cos() * rope.scale, angles.sin() * rope.scale
-        return self._rope_tables[rope]
+            self._rope_tables[rope, lag] = angles.cos() * rope.scale, angles.sin() * rope.scale
+        return self._rope_tables[rope, lag]
 
 
 def _gated(gates: Tensor, values: Tensor, gating: Gating) -> Tensor:
