@@ -142,7 +142,9 @@ class NativeBackend(PagedCaches):
         graph = self._quantised_graph if view and view.quantised_weights else None
         logits, _, states, experts_read = (graph or self.loaded.graph).run(
             [self._segment_through(view, item) if view else segment_of(item) for item in work],
-            [] if spec.inputs is None else [spec.inputs.ravel()],
+            [reader.embed(work) for reader in self.model.ngram_readers]
+            if spec.inputs is None
+            else [spec.inputs.ravel()],
             self._stages(spec),
             [self.model.decoder.stage_giving[tap] for tap in spec.taps],
             spec.wanted,

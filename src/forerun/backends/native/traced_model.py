@@ -7,6 +7,7 @@ from typing import NamedTuple
 from forerun import _core
 from forerun.backends.native.graph import build_graph, last_on_every_row
 from forerun.backends.native.idle_work import finish_idle_work
+from forerun.backends.native.ngrams import split_off_ngrams
 from forerun.backends.native.state_layout import StateLayout
 from forerun.backends.native.tracer import Node, Tracer
 from forerun.backends.native.weights import Stack, load_matrices
@@ -15,7 +16,7 @@ from forerun.models.tensor_names import HEAD
 from forerun.models.tensor_parts import matched
 from forerun.models.tensors import Checkpoint
 from forerun.nn.decoder import Decoder
-from forerun.nn.ops import KvSlot, RecurrentSlot
+from forerun.nn.ops import KvSlot, NgramTable, RecurrentSlot
 from forerun.nn.weights import Weight
 from forerun.tree import Floats
 
@@ -34,6 +35,7 @@ class TracedModel:
         """Reads no weights. Raises ForerunError unless the checkpoint has the decoder's tensors, and no others."""
         finish_idle_work(only_ownerless=True)  # a dropped model's weights stay in memory until their copy is written
         self.decoder = decoder.with_own_head() if HEAD in checkpoint.tensors else decoder
+        self.ngram_readers, checkpoint = split_off_ngrams(decoder.find(NgramTable), checkpoint)
         self.checkpoint = matched(checkpoint, self.decoder.find(Weight), group_rows=_core.PANEL)
         self.slots = self.decoder.find(KvSlot)
         self.recurrent_slots = self.decoder.find(RecurrentSlot)
