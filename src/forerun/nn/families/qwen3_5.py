@@ -114,9 +114,11 @@ class Qwen3_5(Llama):
 
     @cached_property
     def layer_types(self) -> list[str]:
+        return self.settings.per_layer("layer_types", self.usual_layer_types(), (FULL, LINEAR))
+
+    def usual_layer_types(self) -> list[str]:
         interval = self.settings.size("full_attention_interval")
-        usual = [LINEAR if (index + 1) % interval else FULL for index in range(self.layers)]
-        return self.settings.per_layer("layer_types", usual, (FULL, LINEAR))
+        return [LINEAR if (index + 1) % interval else FULL for index in range(self.layers)]
 
     def rope_settings(self) -> dict[str, Settings]:
         return {FULL: rope_settings(self.settings)}

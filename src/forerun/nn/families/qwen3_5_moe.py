@@ -35,7 +35,7 @@ class Qwen3_5Moe(Qwen3_5):
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
     }
-    gguf_architecture = "qwen35moe"
+    gguf_architecture: ClassVar[str | None] = "qwen35moe"
     gguf_keys: ClassVar[Mapping[str, str]] = {
         **Qwen3_5.gguf_keys,
         "expert_count": "num_experts",
