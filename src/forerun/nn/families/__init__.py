@@ -1,4 +1,4 @@
-"""The model families that the native back end runs. Each subclass of `Llama` in this folder is one."""
+"""The model families that the native back end runs. Each class in this folder with a model type is one."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -15,8 +15,8 @@ _CLASSES: list[type[Llama]] = [
     for value in vars(module).values()
     if isinstance(value, type) and issubclass(value, Llama) and value.__module__ == module.__name__
 ]
-FAMILIES = {family.model_type: family for family in _CLASSES}
-# An architecture belongs to the class that names it, and not to those that inherit the name.
+# A name belongs to the class that states it, and not to those that inherit it.
+FAMILIES = {name: family for family in _CLASSES if (name := vars(family).get("model_type"))}
 GGUF_FAMILIES = {name: family for family in _CLASSES if (name := vars(family).get("gguf_architecture"))}
 
 
