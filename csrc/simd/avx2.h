@@ -38,8 +38,20 @@ FORERUN_INLINE void store_bytes(void* to, Ints values) {
 FORERUN_INLINE Words look_up(const uint8_t* table, Words nibbles) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)nibbles);
 }
+// Eight loads take about as long as the gather instruction on Zen 3, and QEMU 7.2 misreads that with indices in ymm4.
 FORERUN_INLINE Words gather_words(const uint32_t* table, Words indices) {
-  return (Words)_mm256_i32gather_epi32((const int*)table, (__m256i)indices, 4);
+  using Pairs = uint64_t __attribute__((vector_size(sizeof indices)));
+  Pairs pairs = (Pairs)indices;
+  asm("" : "+x"(pairs));  // so that the indices leave the vector two at a time
+  const auto entry = [&](int lane) FORERUN_INLINE_LAMBDA {
+    __m256i copies;
+    asm("vpbroadcastd %1, %0" : "=x"(copies) : "m"(table[uint32_t(pairs[lane / 2] >> lane % 2 * 32)]));
+    return copies;
+  };
+  const auto two = [&](int lane)
+                       FORERUN_INLINE_LAMBDA { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xaa); };
+  const auto four = [&](int lane) FORERUN_INLINE_LAMBDA { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+  return (Words)_mm256_blend_epi32(four(0), four(4), 0xf0);
 }
 FORERUN_INLINE void store_halves(void* to, Floats values) {
   store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
