@@ -93,7 +93,8 @@ void Matrix::for_each_block(int first_channel, size_t rows, const Task& task) co
 }
 
 float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stored) {
-  require(is_quantised(stored) ? stored == format_ && inputs_ % kBlock == 0 : can_be_made_from_floats(format_),
+  require(is_quantised(stored) ? stored == format_ && inputs_ % (blocks_in_unit(stored) * kBlock) == 0
+                               : can_be_made_from_floats(format_),
           "the rows cannot be converted to this format");
   const size_t row_bytes = stored_bytes(stored, inputs_), row_count = rows.size() / row_bytes;
   require(rows.size() % row_bytes == 0, "the data is not whole rows");

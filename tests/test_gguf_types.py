@@ -52,7 +52,7 @@ def multiply(matrix, inputs, threads=1):
     graph.input(columns)
     graph.output_logits(matrix, columns, 1, 0)
     rows = len(inputs)
-    logits, _, _ = graph.run([([], 0, [-1] * rows, [0] * rows, rows, 0, 0)], [inputs.reshape(-1)])
+    logits, *_ = graph.run([([], 0, [-1] * rows, [0] * rows, rows, 0, 0)], [inputs.reshape(-1)])
     return logits[:, : matrix.channels]
 
 
@@ -80,13 +80,14 @@ def test_every_weight_is_read_as_the_library_reads_it(kind):
         np.testing.assert_array_equal([matrix.unpack(row) for row in range(CHANNELS)], gguf.dequantize(rows, kind))
 
 
-def test_mxfp4_keeps_every_exponent():
-    blocks = random_rows(Type.MXFP4).reshape(-1, 17)
+@pytest.mark.parametrize("kind", [Type.MXFP4, Type.NVFP4], ids=lambda kind: kind.name)
+def test_every_8_bit_scale_is_read(kind):
+    blocks = random_rows(kind).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
     blocks[:, 0] = np.arange(len(blocks)) % 256
     rows = blocks.reshape(CHANNELS, -1)
-    matrix = packed(rows, Type.MXFP4)
+    matrix = packed(rows, kind)
     with np.errstate(over="ignore"):
-        expected = gguf.dequantize(rows, Type.MXFP4)
+        expected = gguf.dequantize(rows, kind)
     np.testing.assert_array_equal([matrix.unpack(row) for row in range(CHANNELS)], expected)
 
 

@@ -25,11 +25,12 @@ _RANDOM_SCALES = {
     Type.IQ2_XXS: {0: 2e-3},
     Type.IQ1_S: {0: 1e-2},
     Type.IQ1_M: {},
+    Type.NVFP4: {},
 }
 QUANTISED_TYPES = (
     *(Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K),
     *(Type.MXFP4, Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS),
-    *(Type.IQ2_S, Type.IQ2_XS, Type.IQ2_XXS, Type.IQ1_S, Type.IQ1_M),
+    *(Type.IQ2_S, Type.IQ2_XS, Type.IQ2_XXS, Type.IQ1_S, Type.IQ1_M, Type.NVFP4),
 )
 
 
@@ -41,6 +42,8 @@ def quantised(values, kind, rng):
     if kind == Type.IQ1_M:  # its scale is in pieces, and these have the sign and the exponent
         blocks[:, 55] = blocks[:, 55] & 15 | 0x20
         blocks[:, 53] &= 0x3F
+    if kind == Type.NVFP4:  # its four scales are 8-bit floats
+        blocks[:, :4] = 8 + blocks[:, :4] % 16
     for offset, scale in _RANDOM_SCALES[kind].items():
         blocks[:, offset : offset + 2] = (scale * rng.uniform(0.5, 1.5, (len(blocks), 1))).astype("<f2").view(np.uint8)
     return blocks.reshape(len(values), -1)

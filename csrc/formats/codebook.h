@@ -16,12 +16,12 @@ struct Codebook {
 extern Codebook codebooks[kFormatCount];
 
 // Twice the values of E2M1, the 4-bit float of the OCP's microscaling formats, raised by 12.
-constexpr uint8_t kMxfp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // How many values the format's codebook has, or 0 if it needs none.
 static constexpr size_t codebook_size(Format format) {
   if (traits(format).coding == Coding::grid) return size_t(traits(format).grid_width) << traits(format).index_bits;
-  return traits(format).coding == Coding::table && format != Format::mxfp4 ? 16 : 0;
+  return traits(format).coding == Coding::table && !is_fp4(format) ? 16 : 0;
 }
 
 // Takes a table's levels, or a grid's entries one after another.

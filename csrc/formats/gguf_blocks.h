@@ -103,9 +103,19 @@ static inline ChannelBlock read_iq4_xs(const uint8_t* unit, int part) {
   return out;
 }
 
+// Each 16 weights have a scale, and are the low and then the high nibbles of eight bytes.
+static inline ChannelBlock read_nvfp4(const uint8_t* unit, int part) {
+  const uint8_t* levels = unit + 4 + 16 * part;
+  ChannelBlock out =
+      with_levels<4>([&](int group) { return fields(levels + group / 4 * 8, group % 2, group % 4 / 2 * 4, 4); });
+  std::memcpy(out.side, unit + 2 * part, 2);
+  return out;
+}
+
 template <Format F>
 static inline ChannelBlock read_block(const uint8_t* unit, [[maybe_unused]] int part) {
-  if constexpr (!has_superblocks(F)) return read_small_block<F>(unit);
+  if constexpr (blocks_in_unit(F) == 1) return read_small_block<F>(unit);
+  if constexpr (F == Format::nvfp4) return read_nvfp4(unit, part);
   if constexpr (F == Format::q2k) return read_q2_k(unit, part);
   if constexpr (F == Format::q3k) return read_q3_k(unit, part);
   if constexpr (F == Format::q4k || F == Format::q5k) return read_with_minimum<bits_of(F)>(unit, part);

@@ -8,7 +8,7 @@ namespace forerun {
 // clang-format off
 enum class Format {
   f32, f16, bf16, q8, q4, q5, q4k, q5k, q6k, q4_1, q5_1, q2k, q3k, mxfp4,
-  iq4_nl, iq4_xs, iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_s, iq1_m
+  iq4_nl, iq4_xs, iq3_s, iq3_xxs, iq2_s, iq2_xs, iq2_xxs, iq1_s, iq1_m, nvfp4
 };
 // clang-format on
 
@@ -25,6 +25,7 @@ enum class Scaling {
   none,
   float16,        // one for the block
   exponent,       // a power of two for the block
+  float8,         // an unsigned E4M3 for each half of the block
   byte_factor,    // the superblock's scale times a signed byte
   nibble_factor,  // the superblock's scale times a nibble
   odd_factor,     // the superblock's scale times 2 * nibble + 1, times `factor_unit`
@@ -76,6 +77,7 @@ constexpr FormatTraits kFormats[] = {
   {"iq2_xxs", "iq2_xxs", 2,  66, Coding::grid,  Scaling::odd_factor,    0,  43, 43, kSigns,           8,  8, 0.125},
   {"iq1_s",   "iq1_s",   1,  50, Coding::grid,  Scaling::odd_factor,    2,   9,  9, 0,                8, 12, 0.125},
   {"iq1_m",   "iq1_m",   1,  56, Coding::grid,  Scaling::odd_factor,    3,   9,  9, kHalves,          8, 12, 0.125},
+  {"nvfp4",   "nvfp4",   4,  36, Coding::table, Scaling::float8,        2,  12, 12, kHalves},
 };
 // clang-format on
 constexpr int kFormatCount = sizeof kFormats / sizeof kFormats[0];
@@ -87,6 +89,7 @@ static constexpr bool has_minimum(Format format) { return traits(format).feature
 static constexpr bool has_half_scales(Format format) { return traits(format).features & kHalves; }
 static constexpr bool has_signs(Format format) { return traits(format).features & kSigns; }
 static constexpr bool has_superblocks(Format format) { return traits(format).scaling >= Scaling::byte_factor; }
+static constexpr bool is_fp4(Format format) { return format == Format::mxfp4 || format == Format::nvfp4; }
 // Levels that span a whole byte stay signed, and all others are unsigned.
 static constexpr bool has_signed_levels(Format format) { return traits(format).largest_level == 128; }
 
@@ -101,10 +104,16 @@ static constexpr size_t super_scale_bytes(Format format) {
   return has_superblocks(format) ? (1 + has_minimum(format)) * kScaleBytes : 0;
 }
 
+// How many blocks a file stores together, as one GGUF block or superblock.
+static constexpr int blocks_in_unit(Format format) {
+  if (format == Format::nvfp4) return 2;
+  return has_superblocks(format) ? kSuperblock : 1;
+}
+
 // Of the first `inputs` weights of a row in a checkpoint, rounded down to whole blocks or superblocks if it has them.
 static constexpr size_t stored_bytes(Format format, size_t inputs) {
   if (!is_quantised(format)) return inputs * bits_of(format) / 8;
-  const size_t unit = has_superblocks(format) ? kSuperblock * kBlock : kBlock;
+  const size_t unit = blocks_in_unit(format) * kBlock;
   return inputs / unit * traits(format).stored_bytes;
 }
 

@@ -12,7 +12,7 @@ namespace forerun {
 template <Format F>
 struct IntegerPacking {
   static void pack_stored(const uint8_t* row, int block, int, const BlockPlace& place) {
-    pack(gguf::read_block<F>(row + stored_bytes(F, size_t(block) * kBlock), block % kSuperblock), place);
+    pack(gguf::read_block<F>(row + stored_bytes(F, size_t(block) * kBlock), block % blocks_in_unit(F)), place);
   }
 
   static void pack_floats(const float* values, const BlockPlace& place) {

@@ -37,7 +37,7 @@ class PackedBlock {
   // The levels that meet inputs 4 * group and the three after it, one in each byte.
   FORERUN_INLINE_METHOD Words stored_levels(int group, int channel) const {
     if constexpr (kTraits.coding == Coding::plain) return plain_bits(group, channel);
-    const uint8_t* table = F == Format::mxfp4 ? kMxfp4Levels : codebooks[int(F)].levels;
+    const uint8_t* table = is_fp4(F) ? kFp4Levels : codebooks[int(F)].levels;
     if constexpr (kTraits.coding == Coding::table) return look_up(table, plain_bits(group, channel));
     if constexpr (kTraits.coding == Coding::grid)
       return look_up(table, grid_nibbles(group / 2, channel) >> group % 2 * 4 & low_bits(4));
@@ -56,6 +56,13 @@ class PackedBlock {
       // Two to the power of the byte less 128. The second term gives the two smallest, which are subnormal.
       const Words exponent = side_byte(0, channel);
       return (Floats)larger((Ints)((exponent - 1) << 23), (Ints)((exponent + 1) << 21));
+    }
+    if constexpr (kTraits.scaling == Scaling::float8) {
+      // Halved, since the levels are doubled. The code for NaN counts as zero.
+      const Ints stored = signed_side_byte(part, channel), magnitude = stored & 127;
+      const Floats normal = (Floats)((magnitude << 20) + (119 << 23));
+      const Floats scale = magnitude < 8 ? to_floats(magnitude) * 0x1p-10f : normal;
+      return stored == 127 ? Floats{} : scale;
     }
     return load_halves(super_scales_ + 2 * channel) * factors(part, channel);
   }

@@ -78,7 +78,7 @@ static constexpr int most_tile_rows(Format format) { return is_quantised(format)
 static constexpr int most_rows_in_place(Format format) {
   if (!is_quantised(format)) return INT32_MAX;
   if (format == Format::q8 && kMostRowsInPlace > 0) return INT32_MAX;  // there is nothing to unpack
-  const bool is_common = format <= Format::q6k || format == Format::mxfp4;
+  const bool is_common = format <= Format::q6k || is_fp4(format);
   return is_common || kMostRowsInPlace == 0 ? kMostRowsInPlace : 1;
 }
 

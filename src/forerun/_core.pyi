@@ -34,6 +34,7 @@ class Format(enum.Enum):
     iq2_xxs = 20
     iq1_s = 21
     iq1_m = 22
+    nvfp4 = 23
 
 class Activation(enum.Enum):
     silu = 0
