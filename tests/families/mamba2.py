@@ -35,7 +35,7 @@ NEMOTRON = {
     "layers_block_type": ["linear_attention", "full_attention", "linear_attention", "mlp"],
     "head_dim": 32,
     "mamba_num_heads": 4,
-    "mamba_head_dim": 40,
+    "mamba_head_dim": 48,
     "n_groups": 2,
     "ssm_state_size": 20,
     "chunk_size": 16,

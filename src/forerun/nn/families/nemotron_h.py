@@ -29,6 +29,7 @@ _OLD_KEYS = {
     "mamba_dt_limit": "time_step_limit",
     "mamba_conv_bias": "use_conv_bias",
 }
+_GGUF_LAYER_TYPES = {"ssm_in.weight": LINEAR, "ffn_up.weight": MLP, "ffn_gate_inp.weight": MOE}
 _GGUF_MODULES = {
     "norm": "attn_norm",
     "mixer.in_proj": "ssm_in",
@@ -141,14 +142,15 @@ class NemotronH(Llama):
 
     @classmethod
     def settings_from_gguf(cls, settings: Settings, header: Mapping[str, Any]) -> None:
-        attends = layers_with(settings, "num_key_value_heads")
-        feeds_forward = layers_with(settings, "intermediate_size")
-        settings["intermediate_size"] = settings.get("intermediate_size") or 1  # if no layer has one
-        feed_forward = MOE if settings.get("n_routed_experts") else MLP
+        """The tensors say what each layer is, since the converter can leave the MLPs out of the header."""
+        shapes = settings["tensor_shapes"]
         settings["layer_types"] = [
-            feed_forward if is_feed_forward else FULL if is_attention else LINEAR
-            for is_attention, is_feed_forward in zip(attends, feeds_forward, strict=True)
+            next((kind for tensor, kind in _GGUF_LAYER_TYPES.items() if f"blk.{index}.{tensor}" in shapes), FULL)
+            for index in range(settings["num_hidden_layers"])
         ]
+        layers_with(settings, "num_key_value_heads")
+        mlp_sizes = (shape[0] for name, shape in shapes.items() if name.endswith(".ffn_up.weight") and shape)
+        settings["intermediate_size"] = next(mlp_sizes, 1)
         settings["mamba_head_dim"] = settings.size("mamba_width") // settings.size("mamba_num_heads")
         settings["use_conv_bias"] = has_tensor(settings, "ssm_conv1d.bias")
         settings["mlp_bias"] = has_tensor(settings, "ffn_down.bias")
