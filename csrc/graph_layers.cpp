@@ -28,6 +28,8 @@ void Graph::experts(Experts experts, Columns in, Columns router_logits, Columns 
   require(routing.scales.size() == size_t(count), "the scales do not match the experts");
   require(routing.selection_bias.empty() || routing.selection_bias.size() == size_t(count),
           "the selection bias does not match the experts");
+  require(experts.input_scales.empty() || experts.input_scales.size() == size_t(count),
+          "the input scales do not match the experts");
   require(experts.gating.limit >= 0, "the limit is negative");
   if (experts.gate) check_projection(*experts.gate, count, in.width, inner);
   check_projection(experts.up, count, in.width, inner);

@@ -73,8 +73,8 @@ void bind_graph(nb::module_& module) {
   nb::class_<Gating>(module, "Gating").def(nb::init<Activation, float, float, float, float, float>());
   nb::class_<GroupedLinear>(module, "GroupedLinear").def(nb::init<Matrix, Floats>());
   nb::class_<Experts>(module, "Experts")
-      .def(nb::init<std::optional<GroupedLinear>, GroupedLinear, GroupedLinear, Routing, Gating>(), "gate"_a.none(),
-           "up"_a, "down"_a, "routing"_a, "gating"_a);
+      .def(nb::init<std::optional<GroupedLinear>, GroupedLinear, GroupedLinear, Routing, Gating, Floats>(),
+           "gate"_a.none(), "up"_a, "down"_a, "routing"_a, "gating"_a, "input_scales"_a = Floats());
   nb::class_<StateSlot>(module, "StateSlot").def(nb::init<std::vector<size_t>, size_t>());
   nb::class_<Convolution>(module, "Convolution").def(nb::init<int, int, Floats>());
   nb::class_<Scan>(module, "Scan").def(nb::init<int, int, bool, bool>());

@@ -120,6 +120,12 @@ void add_bias_of(const GroupedLinear& linear, int expert, int width, float* row)
   for (int at = 0; at < width; ++at) row[at] += bias[at];
 }
 
+void scale_by(const std::vector<float>& scales, int expert, int width, float* row) {
+  if (scales.empty()) return;
+  const float scale = scales[expert];
+  for (int at = 0; at < width; ++at) row[at] *= scale;
+}
+
 // Leaves the result in `values`.
 void apply_gating(const Kernels& kernels, const Gating& gating, float* gates, float* values, int count) {
   if (gating.limit) {
@@ -167,8 +173,10 @@ void experts(Pass& pass, const Experts& experts, const Buffer& in, const Buffer&
   const GroupedProduct down(pass, sorting, experts.down.matrix, sorted);
   down.stage([&](int place) {
     float *values = sorted.row(place), *gates = values + padded;
+    scale_by(experts.input_scales, sorting.groups[place], inner, values);
     add_bias_of(experts.up, sorting.groups[place], inner, values);
     if (experts.gate) {
+      scale_by(experts.input_scales, sorting.groups[place], inner, gates);
       add_bias_of(*experts.gate, sorting.groups[place], inner, gates);
     } else {
       std::copy_n(values, inner, gates);

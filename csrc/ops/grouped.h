@@ -43,6 +43,7 @@ struct Experts {
   GroupedLinear up, down;
   Routing routing;
   Gating gating;
+  std::vector<float> input_scales = {};  // of each expert's gate and up products, before any bias; it may be empty
 };
 
 namespace ops {

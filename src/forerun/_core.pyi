@@ -81,7 +81,13 @@ class GroupedLinear:
 
 class Experts:
     def __init__(
-        self, gate: GroupedLinear | None, up: GroupedLinear, down: GroupedLinear, routing: Routing, gating: Gating
+        self,
+        gate: GroupedLinear | None,
+        up: GroupedLinear,
+        down: GroupedLinear,
+        routing: Routing,
+        gating: Gating,
+        input_scales: Sequence[float] = [],
     ) -> None: ...
 
 class StateSlot:

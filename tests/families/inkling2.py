@@ -163,11 +163,16 @@ def to_looped_gguf(config, tensors):
 
 
 def to_unsloth_gguf(config, tensors):
-    """Its header counts a layer in each pass."""
+    """Its header counts a layer in each pass, and the experts of most layers have scales."""
     start, end, passes = config["loop_layer_index_start"], config["loop_layer_index_end"], config["loop_num_passes"]
     header = header_of(config, [*range(config["num_hidden_layers"]), *[*range(start, end)] * (passes - 1)])
     header |= {"loop.core_start": start, "loop.core_end": end, "num_loops": passes}
-    return "inkling2", header | {"loop.gate_rank": config["loop_gate_rank"]}, converted(tensors)
+    named = converted(tensors)
+    rng = np.random.default_rng(0)
+    for name in [name for name in named if re.match(r"blk\.[0-2]\.ffn_\w+_exps", name)]:
+        scales = named[name.replace("weight", "scale")] = rng.uniform(0.01, 0.1, len(named[name])).astype(np.float32)
+        named[name] = named[name] / scales[:, None, None]
+    return "inkling2", header | {"loop.gate_rank": config["loop_gate_rank"]}, named
 
 
 def case(name, model_type, settings, to_gguf, variations):

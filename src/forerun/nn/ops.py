@@ -133,6 +133,7 @@ class Experts(NamedTuple):
     down_bias: Weight | None = None
     selection_bias: Weight | None = None  # added to the scores, for choosing only
     scales: Weight | None = None  # of each expert's weight
+    input_scales: Weight | None = None  # of each expert's gate and up products, before any bias
 
     @property
     def matrices(self) -> list[Weight]:

@@ -214,6 +214,7 @@ class _Builder:
                 top_k, is_sigmoid, renormalise, epsilon, self._values(experts.selection_bias), scales
             ),
             gating=_core.Gating(_core.Activation[activation], *limits),
+            input_scales=self._values(experts.input_scales),
         )
 
     def _state_slot(self, slot: RecurrentSlot) -> _core.StateSlot:

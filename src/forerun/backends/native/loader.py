@@ -73,7 +73,7 @@ class NativeLoader:
         tables = {weight for weight in decoder.find(Weight) if weight.is_vocabulary} - {decoder.head.weight}
         multiplied = decoder.active_size - sum(math.prod(table.shape) for table in tables)
         weight_seconds = self.estimated_bytes(self.packed) / self._weight_count / _BANDWIDTH  # to read one
-        experts = decoder.find(Experts)
+        experts = [each for sublayer in decoder.sublayers for each in sublayer.find(Experts)]  # a loop repeats some
         state_bytes = self._state_layout.state_bytes
         return CostHint(
             reading=multiplied * weight_seconds + state_bytes / _BANDWIDTH,

@@ -177,6 +177,8 @@ class TorchOps:
                 x, self.weights[weight.name][expert], self.weights[bias.name][expert] if bias else None
             )
 
+        if experts.input_scales:
+            x = x * self.weights[experts.input_scales.name][expert]
         values = project(x, experts.up, experts.up_bias)
         if experts.gate:
             inner = _gated(project(x, experts.gate, experts.gate_bias), values, experts.gating)

@@ -149,6 +149,8 @@ class Inkling2(Llama):
         "mlp_norm.weight": "ffn_norm.weight",
         "mlp.gate.weight": "ffn_gate_inp.weight",
         "mlp.gate.bias": "exp_probs_b.bias",
+        "mlp.experts.w13_scale": "ffn_gate_up_exps.scale",
+        "mlp.experts.w2_scale": "ffn_down_exps.scale",
         "mlp_sconv.weight": "ffn_post_conv.weight",
         **{
             f"controllers.{published}.{part}_weight": f"loop_{in_gguf}_ctrl_{part}.weight"
@@ -266,6 +268,11 @@ class Inkling2(Llama):
             in_gguf = Part(f"{name}.gate_up_proj.weight", both, range(number * inner, (number + 1) * inner))
             return Weight(f"{name}.{projection}.weight", (count, inner, width), parts=(published, in_gguf))
 
+        def scales(matrix: str, in_gguf: str) -> Weight | None:
+            """A GGUF file may keep the factor that NVFP4 has for each expert."""
+            is_stored = f"blk.{index}.{in_gguf}.scale" in self.settings.get("tensor_shapes", ())
+            return Weight(f"{name}.{matrix}_scale", (count,)) if is_stored else None
+
         down = Part(f"{name}.w2_weight", (count, width, inner))
         gate_cap, value_cap = self._positive("mlp_gate_softcap"), self._positive("mlp_up_softcap")
         experts = Experts(
@@ -275,6 +282,8 @@ class Inkling2(Llama):
             routing=Routing(top_k, is_sigmoid=True, epsilon=1e-20, scale=self._positive("route_scale")),
             gating=Gating("silu", gate_cap=gate_cap, value_cap=value_cap),
             selection_bias=Weight(f"{layer}.mlp.gate.bias", (count,)),
+            input_scales=scales("w13", "ffn_gate_up_exps"),
+            scales=scales("w2", "ffn_down_exps"),
         )
         return MoE(router=router(f"{layer}.mlp.gate", width, count), experts=experts)
 
