@@ -16,6 +16,14 @@ struct Segment {
   int outputs;                   // how many of the last nodes need logits
   int left_out = 0;              // tokens that the table skips, which still count towards positions
   int quantised_pages = 0;       // how many of the first pages are read from their 4-bit copies
+  // Windowed layers have pages only for the end of the table. For each of its last pages in turn, one for each group.
+  std::vector<int32_t> window_pages = {};
+};
+
+// A sequence's page table for each group of windowed layers.
+struct WindowTables {
+  int first_page = 0;  // the entries before it are only there to be skipped
+  std::vector<std::vector<int32_t>> by_group;
 };
 
 struct Row {
@@ -24,7 +32,9 @@ struct Row {
   int prefix;                   // it sees every slot below this,
   std::vector<int32_t> branch;  // and then these
   int left_out, quantised_pages;
+  const WindowTables* window;
 
+  const int32_t* table(int group) const { return group ? window->by_group[group - 1].data() : pages; }
   int position() const { return left_out + prefix + int(branch.size()) - 1; }
 };
 
@@ -36,6 +46,9 @@ struct Batch {
   std::vector<Row> rows;
   std::vector<int> outputs;  // rows that need logits, rising
   int most_slots = 0;
+
+ private:
+  std::vector<WindowTables> windows_;  // for each segment, if the store has windowed groups
 };
 
 }  // namespace forerun

@@ -9,16 +9,18 @@
 namespace forerun {
 
 constexpr int kBlockElements = kPanel * kBlock;
+constexpr int kMostGroups = 64;
 
 size_t KvShape::page_blocks() const {
   require((least_page_bytes || !layers.empty()) && layers.size() <= 4096, "the cache has too few or too many layers");
-  size_t blocks = 0;
+  size_t blocks[kMostGroups] = {};
   for (const KvLayer& layer : layers) {
     for (int size : {layer.heads, layer.head_dim})
       require(size >= 1 && size <= kMostHeads, "the cache's shape is out of range");
-    blocks += layer.heads * layer.head_blocks();
+    require(layer.group >= 0 && layer.group < kMostGroups, "a layer's group is out of range");
+    blocks[layer.group] += layer.heads * layer.head_blocks();
   }
-  return blocks;
+  return *std::max_element(blocks, blocks + kMostGroups);
 }
 
 size_t KvShape::page_bytes() const {
@@ -38,10 +40,15 @@ KvStore::KvStore(const KvShape& shape, int pages)
     : shape_(shape),
       pages_(checked_size(pages, "the cache has too few or too many pages")),
       page_bytes_(shape.page_bytes()),
+      page_blocks_(shape.page_blocks()),
       arena_(total_bytes(page_bytes_, pages)),
       scales_(shape.layers.size()) {
-  for (const KvLayer& layer : shape_.layers)
-    first_blocks_.push_back(first_blocks_.back() + layer.heads * layer.head_blocks());
+  size_t blocks[kMostGroups] = {};
+  for (const KvLayer& layer : shape_.layers) {
+    first_blocks_.push_back(blocks[layer.group]);
+    blocks[layer.group] += layer.heads * layer.head_blocks();
+    window_groups_ = std::max(window_groups_, layer.group);
+  }
 }
 
 void KvStore::set_scales(int layer, float keys, float values) {
@@ -91,9 +98,10 @@ void KvStore::write(const Kernels& kernels, const int32_t* table, int slot, int 
 }
 
 template <class Element>
-void KvStore::copy_slot(const int32_t* table, int from, int to) {
+void KvStore::copy_slot(const int32_t* table, int from, int to, int group) {
   for (int layer = 0; layer < int(shape_.layers.size()); ++layer) {
     const KvLayer shape = shape_.layers[layer];
+    if (shape.group != group) continue;
     for (int head = 0; head < shape.heads; ++head) {
       const Element* page = page_of<Element>(table, from, layer, head);
       for (int block = 0; block < shape.blocks(); ++block) {
@@ -106,7 +114,7 @@ void KvStore::copy_slot(const int32_t* table, int from, int to) {
   }
 }
 
-void KvStore::compact(const std::vector<int32_t>& table, int first, const std::vector<int32_t>& sources) {
+void KvStore::compact(const std::vector<int32_t>& table, int first, const std::vector<int32_t>& sources, int group) {
   require(first >= 0, "a slot is negative");
   int64_t lowest = first;
   for (int32_t source : sources) {
@@ -116,8 +124,8 @@ void KvStore::compact(const std::vector<int32_t>& table, int first, const std::v
   check_table(table, lowest);
   int to = first;
   for (int32_t from : sources) {
-    if (from != to && shape_.format == Format::f32) copy_slot<float>(table.data(), from, to);
-    if (from != to && shape_.format == Format::f16) copy_slot<uint16_t>(table.data(), from, to);
+    if (from != to && shape_.format == Format::f32) copy_slot<float>(table.data(), from, to, group);
+    if (from != to && shape_.format == Format::f16) copy_slot<uint16_t>(table.data(), from, to, group);
     ++to;
   }
 }
@@ -143,7 +151,7 @@ void KvStore::quantise_page(int page) {
   check_table({page}, 0);
   if (!quantised_) quantised_ = std::make_unique<Arena>(total_bytes(shape_.quantised_page_bytes(), pages_));
   const uint8_t* fine = arena_.data() + page * page_bytes_;
-  QuantisedKvBlock* blocks = quantised_head(0, 0) + page * page_blocks();
+  QuantisedKvBlock* blocks = (QuantisedKvBlock*)quantised_->data() + page * page_blocks();
   for (size_t row = 0; row < page_blocks() * kBlock; ++row) {
     float values[kPanel];
     if (shape_.format == Format::f32)

@@ -16,6 +16,7 @@ constexpr int kMostHeads = 4096;
 // [block][slot][32 dimensions].
 struct KvLayer {
   int heads, head_dim;
+  int group = 0;  // The layers of a group share a page. Those of every group but the first are read through a window.
 
   int blocks() const { return divide_up(head_dim, kBlock); }
   size_t head_blocks() const { return 2 * blocks(); }
@@ -26,7 +27,7 @@ struct KvShape {
   std::vector<KvLayer> layers;
   size_t least_page_bytes = 0;  // a page may hold recurrent state instead, and must fit its largest block
 
-  size_t page_blocks() const;
+  size_t page_blocks() const;  // of the largest group
   size_t page_bytes() const;
   size_t quantised_page_bytes() const { return page_blocks() * sizeof(QuantisedKvBlock); }
 };
@@ -42,7 +43,8 @@ class KvStore {
 
   const KvShape& shape() const { return shape_; }
   size_t page_bytes() const { return page_bytes_; }
-  size_t page_blocks() const { return first_blocks_.back(); }
+  size_t page_blocks() const { return page_blocks_; }
+  int window_groups() const { return window_groups_; }
   uint8_t* page(int page) const { return arena_.data() + page * page_bytes_; }
   // Within page 0.
   uint8_t* head(int layer, int head) const {
@@ -63,8 +65,8 @@ class KvStore {
   // A key or value that the format cannot hold makes NaN of every query that sees its slot, and of no other.
   void write(const Kernels& kernels, const int32_t* table, int slot, int layer, int head, const float* key,
              const float* value);
-  // Moves `sources`, which must rise, to the slots from `first` on.
-  void compact(const std::vector<int32_t>& table, int first, const std::vector<int32_t>& sources);
+  // Moves `sources`, which must rise, to the slots from `first` on. The table is one group's.
+  void compact(const std::vector<int32_t>& table, int first, const std::vector<int32_t>& sources, int group = 0);
   void copy_page(int from, int to);
   // Makes the 4-bit copy of a full page, which does not follow later changes to it.
   void quantise_page(int page);
@@ -76,12 +78,13 @@ class KvStore {
   template <class Element>
   Element* page_of(const int32_t* table, int slot, int layer, int head) const;
   template <class Element>
-  void copy_slot(const int32_t* table, int from, int to);
+  void copy_slot(const int32_t* table, int from, int to, int group);
 
   const KvShape shape_;
   const int pages_;
-  const size_t page_bytes_;
-  std::vector<size_t> first_blocks_{0};  // of each layer within a page, and then their total
+  const size_t page_bytes_, page_blocks_;
+  int window_groups_ = 0;
+  std::vector<size_t> first_blocks_;  // of each layer, within its group's page
   Arena arena_;
   std::vector<KvScales> scales_;
   std::unique_ptr<Arena> quantised_;

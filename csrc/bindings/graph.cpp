@@ -26,11 +26,14 @@ std::function<void()> signal_poll() {
 
 auto run(Graph& graph, std::vector<SegmentTuple> segments, const std::vector<Vector<const float>>& inputs,
          Integers stages, Integers taps, const std::optional<Vector<const bool>>& wanted, bool interruptible,
-         std::vector<RecurrenceTuple> recurrences) {
+         std::vector<RecurrenceTuple> recurrences, std::vector<Integers> window_pages) {
   Call call{.stages = std::move(stages), .taps = std::move(taps)};
   for (auto& [pages, committed, parents, tokens, outputs, left_out, quantised_pages] : segments)
     call.segments.push_back(
         {std::move(pages), committed, std::move(parents), std::move(tokens), outputs, left_out, quantised_pages});
+  require(window_pages.empty() || window_pages.size() == segments.size(), "each segment needs its window's pages");
+  for (size_t index = 0; index < window_pages.size(); ++index)
+    call.segments[index].window_pages = std::move(window_pages[index]);
   for (auto& [source, replayed, parents, log, saved, destination] : recurrences) {
     call.recurrences.push_back(
         {std::move(source), {}, std::move(parents), span_of(log), saved, std::move(destination)});
@@ -123,7 +126,8 @@ void bind_graph(nb::module_& module) {
       .def("output_state", &Graph::output_state)
       .def("output_logits", &Graph::output_logits)
       .def("run", run, "segments"_a, "inputs"_a = nb::tuple(), "stages"_a = Integers(), "taps"_a = Integers(),
-           "wanted"_a = nb::none(), "interruptible"_a = false, "recurrences"_a = nb::tuple());
+           "wanted"_a = nb::none(), "interruptible"_a = false, "recurrences"_a = nb::tuple(),
+           "window_pages"_a = nb::tuple());
 }
 
 }  // namespace forerun::bindings

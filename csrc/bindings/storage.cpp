@@ -47,17 +47,20 @@ void bind_storage(nb::module_& module) {
   nb::class_<KvShape>(module, "KvShape")
       .def(
           "__init__",
-          [](KvShape* self, Format format, const std::vector<std::tuple<int, int>>& layers, size_t least_page_bytes) {
+          [](KvShape* self, Format format, const std::vector<std::tuple<int, int>>& layers, size_t least_page_bytes,
+             const Integers& groups) {
+            require(groups.empty() || groups.size() == layers.size(), "the groups do not match the layers");
             new (self) KvShape{format, {}, least_page_bytes};
             for (const auto& [heads, head_dim] : layers) self->layers.push_back({heads, head_dim});
+            for (size_t layer = 0; layer < groups.size(); ++layer) self->layers[layer].group = groups[layer];
           },
-          "format"_a, "heads_and_head_dims"_a, "least_page_bytes"_a = 0)
+          "format"_a, "heads_and_head_dims"_a, "least_page_bytes"_a = 0, "groups"_a = Integers())
       .def("page_bytes", &KvShape::page_bytes)
       .def("quantised_page_bytes", &KvShape::quantised_page_bytes);
   nb::class_<KvStore>(module, "KvStore")
       .def(nb::init<KvShape, int>())
       .def("set_scales", &KvStore::set_scales)
-      .def("compact", &KvStore::compact)
+      .def("compact", &KvStore::compact, "table"_a, "first"_a, "sources"_a, "group"_a = 0)
       .def("copy_page", &KvStore::copy_page)
       .def("quantise_page", &KvStore::quantise_page, Unlocked());
 }

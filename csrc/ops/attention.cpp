@@ -35,10 +35,18 @@ std::vector<Row> without_causal_mask(std::vector<Row> rows) {
   return rows;
 }
 
+void check_window(const std::vector<Row>& rows, int window) {
+  for (const Row& row : rows) {
+    const int first_seen = window ? std::max(0, row.prefix + int(row.branch.size()) - window) : 0;
+    require(first_seen / kPageSlots >= row.window->first_page, "a window reaches further back than its pages");
+  }
+}
+
 void attend_rows(Pass& pass, const std::vector<Row>& rows, int layer, const Buffer& queries, const Scoring& scoring,
                  const ScoreTerms& terms, const Buffer& out) {
   const KvStore& store = *pass.store;
   const KvLayer shape = store.shape().layers[layer];
+  if (shape.group) check_window(rows, scoring.window);
   const int dim = shape.head_dim, group = queries.width / dim / shape.heads;
   const int bias_size = terms.bias.width / (shape.heads * group);
   const KvScales scales = store.scales(layer);
@@ -65,7 +73,7 @@ void attend_rows(Pass& pass, const std::vector<Row>& rows, int layer, const Buff
     pass.kernels.attend({.format = store.shape().format,
                          .head = store.head(layer, head),
                          .page_bytes = store.page_bytes(),
-                         .pages = first.pages,
+                         .pages = first.table(shape.group),
                          .head_dim = dim,
                          .scale = scoring.scale / scales.keys,
                          .cap = scoring.cap,
@@ -90,7 +98,7 @@ void write_kv(Pass& pass, int layer, const Buffer& keys, const Buffer& values) {
     const int column = head * shape.head_dim;
     for (int index = 0; index < pass.rows; ++index) {
       const Row& row = pass.batch.rows[index];
-      pass.store->write(pass.kernels, row.pages, row.slot, layer, head, keys.row(index) + column,
+      pass.store->write(pass.kernels, row.table(shape.group), row.slot, layer, head, keys.row(index) + column,
                         values.row(index) + column);
     }
   });
