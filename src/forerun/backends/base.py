@@ -1,5 +1,6 @@
 """The contract of a back end."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun._core import PAGE_SLOTS
 from forerun.models.inputs import Attachment
 from forerun.tree import Floats
 
@@ -16,6 +18,37 @@ PREFILL_ROWS = 168
 
 Shapes = Literal["trees", "chains", "roots"]
 """The drafts that one pass can verify."""
+
+
+class Window(NamedTuple):
+    """What a model's windowed layers cost. Each page that a window can reach has a window page for each group."""
+
+    tokens: int = 0
+    groups: int = 0
+
+    def first_page(self, cached: int) -> int:
+        """The earliest page that a token can see, if it lies in the page that follows this many."""
+        return max(0, cached // PAGE_SLOTS - self._pages_back)
+
+    def pages_for(self, length: int, cached: int = 0) -> int:
+        """The most window pages that a text holds at once, on its way from `cached` tokens to `length`."""
+        return self.groups * min(math.ceil(length / PAGE_SLOTS) - self.first_page(cached), self._widest_span)
+
+    def longest_text(self, pages: int) -> int:
+        """That fits in this many pages, with its window pages."""
+        return PAGE_SLOTS * max(pages // (1 + self.groups), pages - self.groups * self._widest_span)
+
+    @property
+    def _pages_back(self) -> int:
+        return math.ceil((self.tokens - 1) / PAGE_SLOTS)
+
+    @property
+    def _widest_span(self) -> int:
+        """In pages: the window, and a chunk of prefill that starts in the last slot of one."""
+        return self._pages_back + math.ceil((PAGE_SLOTS - 1 + PREFILL_ROWS) / PAGE_SLOTS)
+
+
+NO_WINDOW = Window()
 
 
 @dataclass(eq=False)
@@ -31,7 +64,8 @@ class Cache:
     pending_parents: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # for the committed tokens and then the pending ones, in order
     fixed_pages: list[int] = field(default_factory=list)  # for state that does not grow with the text
-    matched: int = 0  # of the tokens that it was opened for, how many the prefix cache had KV of
+    prompt_length: int = 0  # how many tokens it was opened for
+    matched: int = 0  # of those, how many the prefix cache had pages for, even if it could not resume there
     owner: str = ""
     attachment: Attachment | None = None
     is_open: bool = True
@@ -124,6 +158,7 @@ class Backend(Protocol):
     page_slots: int  # tokens in a page
     total_pages: int
     fixed_pages: int  # that a sequence holds whatever its length
+    window: Window
     cost_hint: CostHint
     shapes: Shapes
     experts_share: float  # of all its experts, that the latest pass read; 0 if it has none or cannot tell
@@ -136,6 +171,9 @@ class Backend(Protocol):
     @property
     def cached_pages(self) -> int:
         """Free pages that the prefix cache keeps for a later `open`."""
+
+    def kv_pages(self, cache: Cache) -> Sequence[int]:
+        """Its table, and the window pages that it holds. Other caches may hold some of them too."""
 
     def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
         """How many of `tokens` a cache opened now would hold."""

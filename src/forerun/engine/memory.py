@@ -1,8 +1,10 @@
 """How a memory budget is divided between the KV caches and drafting."""
 
+import math
 from typing import NamedTuple
 
 from forerun import _core
+from forerun.backends.base import NO_WINDOW, Window
 from forerun.errors import ForerunError
 from forerun.machine import format_size
 
@@ -16,15 +18,20 @@ _NODE_BYTES_PER_TOKEN = 4 + 4 + 1  # logits from the target and from a draft mod
 
 
 class StateCost(NamedTuple):
-    """What a model's state costs. A sequence holds the fixed pages, and one more for each 32 tokens."""
+    """What a model's state costs. A sequence holds the fixed pages, one more for each 32 tokens, and its window's."""
 
     page_bytes: int
     fixed_pages: int = 0
     node_bytes: int = 0  # for each node of a draft, outside the pages
+    window: Window = NO_WINDOW
+
+    def least_pages(self, tokens: int) -> int:
+        """For one sequence of this length."""
+        return self.fixed_pages + _pages_for(tokens) + self.window.pages_for(tokens)
 
 
 class Allotment(NamedTuple):
-    pages: int  # for the target, and as many for each draft model
+    pages: int  # for the target, and at least as many for each draft model
     nodes: int  # drafted in one pass, each with its rows of logits
     table_bytes: int  # for what drafters learn from the requests of named owners
 
@@ -32,8 +39,8 @@ class Allotment(NamedTuple):
 class MemoryPlan:
     """Each draft model is added as it loads. The plan is then settled once, just before the target loads.
 
-    A draft model follows the same texts as the target, so every model gets the same number of pages. On the CPU a
-    page costs nothing until it is used.
+    A draft model follows the same texts as the target, so it gets as many pages, or more if windows cut its own
+    smaller. On the CPU a page costs nothing until it is used.
     """
 
     def __init__(self, budget: int | None, asked_context: int | None, longest_context: int, vocab_size: int) -> None:
@@ -43,17 +50,19 @@ class MemoryPlan:
         self._longest_context = longest_context
         self._node_bytes = _NODE_BYTES_PER_TOKEN * vocab_size
         self._draft_page_bytes = 0
+        self._window = NO_WINDOW  # the target's
         self.page_bytes = 0  # of one page in every model, once the plan is settled
         self.allotment: Allotment | None = None
 
     def pages_for_draft(self, draft: StateCost, target: StateCost, spare: int) -> int:
         """Once the target has loaded, what is free says nothing of the budget, so a draft gets as many as it has."""
-        page_bytes = target.page_bytes + self._draft_page_bytes + draft.page_bytes
+        ratio = _page_ratio(draft, target)
+        page_bytes = target.page_bytes + self._draft_page_bytes + math.ceil(ratio * draft.page_bytes)
         allotment = self.allotment or self._divide(page_bytes, spare)
-        return max(1 + draft.fixed_pages, allotment.pages)
+        return max(draft.least_pages(1), int(ratio * allotment.pages))
 
-    def add_draft(self, draft: StateCost) -> None:
-        self._draft_page_bytes += draft.page_bytes
+    def add_draft(self, draft: StateCost, target: StateCost) -> None:
+        self._draft_page_bytes += math.ceil(_page_ratio(draft, target) * draft.page_bytes)
         self._node_bytes += draft.node_bytes
 
     def settle(self, target: StateCost, spare: int) -> Allotment:
@@ -63,28 +72,31 @@ class MemoryPlan:
             self._node_bytes += target.node_bytes
         allotment = self._divide(page_bytes, spare)
         context = self._asked_context or 2
-        needed = target.fixed_pages + _pages_for(context)
+        needed = target.least_pages(context)
         if allotment.pages < needed:
             size = format_size(self._budget_for(needed * page_bytes))
             raise ForerunError(f"a context of {context} needs {size} of cache: raise memory or lower context")
+        self._window = target.window
         self.page_bytes = page_bytes
         self.allotment = allotment
         return allotment
 
-    def idle_pages(self, pages: int) -> int:
+    def idle_pages(self, pages: int, window: Window = NO_WINDOW) -> int:
         """For the prefix cache. A budget that the user did not choose is not filled with it, beyond one context."""
         if self._budget:
             return pages
-        return max(pages // _IDLE_SHARE, _pages_for(self._asked_context or self._longest_context))
+        context = self._asked_context or self._longest_context
+        windows = 2 * window.pages_for(context)  # at the end of its prompt, and of its answer
+        return max(pages // _IDLE_SHARE, _pages_for(context) + windows)
 
     def describe(self, context: int) -> str:
         assert self.allotment
         pages, nodes, table_bytes = self.allotment
         cache = format_size(pages * self.page_bytes)
         drafting = format_size(nodes * self._node_bytes + table_bytes)
+        tokens = self._window.longest_text(pages)
         return (
-            f"The cache may grow to {cache} ({pages * _core.PAGE_SLOTS} tokens, {context} for one request), "
-            f"and drafting to {drafting}."
+            f"The cache may grow to {cache} ({tokens} tokens, {context} for one request), and drafting to {drafting}."
         )
 
     def _divide(self, page_bytes: int, spare: int) -> Allotment:
@@ -99,6 +111,11 @@ class MemoryPlan:
         """Enough to leave this much for pages, after drafting's share."""
         most_for_drafting = MOST_DRAFT_NODES * self._node_bytes + MOST_TABLE_BYTES
         return cache_bytes + min(most_for_drafting, -(-cache_bytes // (_DRAFTING_SHARE - 1)))
+
+
+def _page_ratio(draft: StateCost, target: StateCost) -> float:
+    """A draft's pages for each of the target's, so that it has room for the same texts, whether short or long."""
+    return max(1, (1 + draft.window.groups) / (1 + target.window.groups))
 
 
 def _pages_for(tokens: int) -> int:

@@ -50,7 +50,10 @@ class RunQueue:
         resting = [request for request in self.admitted if request not in calls]
         holders = [request for request in (*calls, *resting) if request.cache]
         demands = [self._demand(request, calls.get(request)) for request in holders]
-        token_budgets = schedule(demands, self._backend.total_pages, self._backend.page_slots, self._total_nodes)
+        backend = self._backend
+        token_budgets = schedule(
+            demands, backend.total_pages, backend.page_slots, self._total_nodes, backend.window.groups
+        )
         batch = []
         for request, token_budget in zip(holders, token_budgets, strict=True):
             if token_budget is None:
@@ -71,8 +74,9 @@ class RunQueue:
             length=len(request.tokens),
             cached=len(request.cache.tokens),
             paused=call is None,
-            pages=request.cache.pages,
+            pages=self._backend.kv_pages(request.cache),
             fixed_pages=self._backend.fixed_pages,
+            window_pages=self._window_pages(request),
             tenant=request.tenant,
             call=call or 0,
             overdue=self._passes_yielded.get(request, 0) >= PATIENCE_PASSES,
@@ -119,9 +123,15 @@ class RunQueue:
     def _fits(self, request: Request) -> bool:
         """In the pages that are free, so that it pre-empts nobody."""
         backend = self._backend
-        needed = backend.fixed_pages + math.ceil(len(request.tokens) / backend.page_slots)
-        held = len(request.cache.pages) + len(request.cache.fixed_pages) if request.cache else 0
+        needed = backend.fixed_pages + math.ceil(len(request.tokens) / backend.page_slots) + self._window_pages(request)
+        held = len(backend.kv_pages(request.cache)) + len(request.cache.fixed_pages) if request.cache else 0
         return needed - held <= backend.free_pages
+
+    def _window_pages(self, request: Request) -> int:
+        window = self._backend.window
+        if not window.groups:
+            return 0
+        return window.pages_for(len(request.tokens), len(request.cache.tokens) if request.cache else 0)
 
     def _release(self, request: Request) -> None:
         cache = request.cache

@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     call: int = 0
     overdue: bool = False  # it has waited so long for pages that it comes before every tenant's share
     fixed_pages: int = 0  # that it needs beside those for its tokens, as for a recurrent state
+    window_pages: int = 0  # that it needs for its windowed layers. Those that it holds are among its `pages`.
 
     @property
     def uncached(self) -> int:
@@ -35,7 +36,7 @@ class TokenBudget(NamedTuple):
 
 
 def schedule(
-    demands: Sequence[Demand], total_pages: int, page_slots: int, total_nodes: int
+    demands: Sequence[Demand], total_pages: int, page_slots: int, total_nodes: int, window_groups: int = 0
 ) -> list[TokenBudget | None]:
     """Earlier requests come first, as far as that is fair. One that gets None must give up its pages, and wait."""
     housed: list[int] = []
@@ -55,7 +56,8 @@ def schedule(
     for index in housed:
         if index in rows:
             # Drafts get only what is left, so they never push a request out.
-            slots = -demands[index].length % page_slots + free_pages // len(rows) * page_slots
+            further_pages = free_pages // len(rows) // (1 + window_groups)
+            slots = -demands[index].length % page_slots + further_pages * page_slots
             token_budgets[index] = TokenBudget(rows[index], min(MOST_NODES, slots, total_nodes // len(rows)))
         elif demands[index].cached:
             token_budgets[index] = TokenBudget(0, 0)
@@ -63,7 +65,8 @@ def schedule(
 
 
 def _further_pages(demand: Demand, counted: set[int], page_slots: int) -> int:
-    return demand.fixed_pages + math.ceil(demand.length / page_slots) - len(counted.intersection(demand.pages))
+    needed = demand.fixed_pages + demand.window_pages + math.ceil(demand.length / page_slots)
+    return needed - len(counted.intersection(demand.pages))
 
 
 def _by_claim_to_pages(demands: Sequence[Demand], total_pages: int, page_slots: int) -> list[int]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from forerun import _core
-from forerun.backends.base import Backend, CostHint, Embeddings
+from forerun.backends.base import NO_WINDOW, Backend, CostHint, Embeddings
 from forerun.backends.choice import TENSOR_PARALLEL, Loader, check_placement, choose_loader
 from forerun.backends.native.loader import NativeLoader
 from forerun.backends.native.views import Views
@@ -101,8 +101,9 @@ class ModelStore:
     def load_target(self) -> Backend:
         """Only the first call loads it."""
         if self._target.backend is None:
-            pages = self.memory.settle(self._target_cost(), self.spare_memory()).pages
-            self._target.backend = self.loader.start(pages, self.memory.idle_pages(pages))
+            cost = self._target_cost()
+            pages = self.memory.settle(cost, self.spare_memory()).pages
+            self._target.backend = self.loader.start(pages, self.memory.idle_pages(pages, cost.window))
         return self._target.backend
 
     @property
@@ -114,7 +115,7 @@ class ModelStore:
     @property
     def context(self) -> int:
         """The most tokens of one sequence, once the target has loaded."""
-        room = (self.target.total_pages - self.target.fixed_pages) * _core.PAGE_SLOTS
+        room = self.target.window.longest_text(self.target.total_pages - self.target.fixed_pages)
         return self.asked_context or min(self.model.context, room)
 
     @property
@@ -229,20 +230,17 @@ class ModelStore:
 
     def _target_cost(self) -> StateCost:
         views = self._target.views
-        return StateCost(
-            self.loader.page_bytes + (views.extra_page_bytes if views else 0),
-            self.loader.fixed_pages,
-            self.loader.node_bytes,
-        )
+        cost = _state_cost(self.loader)
+        return cost._replace(page_bytes=cost.page_bytes + (views.extra_page_bytes if views else 0))
 
     def _load_beside_target(self, draft: Model, weights: str, target_cost: StateCost) -> Backend:
         _check_encoder(draft, self.model)
         loader, weights = self._loader_for(draft, weights)
-        cost = StateCost(loader.page_bytes, loader.fixed_pages, loader.node_bytes)
+        cost = _state_cost(loader)
         planned = self.memory.pages_for_draft(cost, target_cost, self.spare_memory())
         on_its_device = loader.spare_memory() // 2 // loader.page_bytes
-        pages = max(1 + loader.fixed_pages, min(planned, on_its_device))
-        backend = loader.start(pages, self.memory.idle_pages(pages))
+        pages = max(cost.least_pages(1), min(planned, on_its_device))
+        backend = loader.start(pages, self.memory.idle_pages(pages, cost.window))
         if backend.shapes == "roots":
             raise ForerunError(f"{draft.name} cannot take back a guess, so it cannot draft: choose another")
         self._add_draft(LoadedDraft(f"{draft.name} {weights}", backend, loader.cost_hint), cost)
@@ -261,7 +259,12 @@ class ModelStore:
 
     def _add_draft(self, draft: LoadedDraft, cost: StateCost) -> None:
         self.loaded_drafts.append(draft)
-        self.memory.add_draft(cost)
+        self.memory.add_draft(cost, self._target_cost())
+
+
+def _state_cost(loader: Loader) -> StateCost:
+    window = loader.window if isinstance(loader, NativeLoader) else NO_WINDOW
+    return StateCost(loader.page_bytes, loader.fixed_pages, loader.node_bytes, window)
 
 
 def _usual_threads(backend: str) -> int:

@@ -11,12 +11,15 @@ from forerun.backends.base import WHOLE_PASS, CostHint, PassResult, PassSpec, Ro
 from forerun.backends.native.graph import Segment, kv_shape, segment_of
 from forerun.backends.native.head_start import HeadStarts
 from forerun.backends.native.kv import NativeKv
+from forerun.backends.native.kv_groups import KvGroups
 from forerun.backends.native.kv_scales import set_kv_scales
 from forerun.backends.native.state_layout import StateLayout
 from forerun.backends.native.traced_model import TracedModel
 from forerun.backends.state.caches import PagedCaches
+from forerun.backends.state.layer_state import LayerState
 from forerun.backends.state.recurrent import Recurrence, RecurrentState
 from forerun.backends.state.snapshots import Snapshots
+from forerun.backends.state.windows import WindowedKv, WindowPages
 from forerun.errors import ForerunError
 from forerun.tree import Floats
 
@@ -33,6 +36,7 @@ class NativeBackend(PagedCaches):
         cost_hint: CostHint,
         pages: int,
         idle_pages: int,
+        groups: KvGroups,
     ) -> None:
         self.model = model
         self.context = context
@@ -43,7 +47,7 @@ class NativeBackend(PagedCaches):
         self.weight_bytes = model.packed_bytes(weights)
         self.streamed_bytes = model.streamed_bytes(weights)
         self._pool = pool
-        shape = kv_shape(model.slots, self.weights, model.recurrent_slots)
+        shape = kv_shape(model.slots, self.weights, model.recurrent_slots, groups.by_slot)
         try:
             self._kv = NativeKv(_core.KvStore(shape, pages))
         except MemoryError:
@@ -51,11 +55,15 @@ class NativeBackend(PagedCaches):
             raise ForerunError(f"the system refused memory for the cache of {name}: lower memory") from None
         self._layout = layout = StateLayout(model.recurrent_slots, shape.page_bytes())
         snapshots = Snapshots()
+        windows = WindowPages(groups.window)
+        states: list[LayerState] = [self._kv]
+        if groups.window.groups:
+            states.append(WindowedKv(self._kv.store, windows))
         self._recurrent = None
         if model.recurrent_slots:
             self._recurrent = RecurrentState(self._kv.store.copy_page, layout.buffer_pages, layout.log_width, snapshots)
-        states = [self._kv, self._recurrent] if self._recurrent else [self._kv]
-        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, states, layout.fixed_pages, snapshots)
+            states.append(self._recurrent)
+        super().__init__(pages, _core.PAGE_SLOTS, idle_pages, states, layout.fixed_pages, snapshots, windows)
         if self.weights != "f32":  # which has a float32 KV cache
             set_kv_scales(self._kv.store, model)
         self.loaded = model.load(weights, pool, self._kv.store, layout)
@@ -140,16 +148,20 @@ class NativeBackend(PagedCaches):
         """One call of a graph. Returns the logits of all the outputs, and the states as [taps, rows, width]."""
         view = spec.view
         graph = self._quantised_graph if view and view.quantised_weights else None
+        segments = [self._segment_through(view, item) if view else segment_of(item) for item in work]
+        if spec.inputs is None:
+            inputs = [reader.embed(work) for reader in self.model.ngram_readers]
+        else:
+            inputs = [spec.inputs.ravel()]
         logits, _, states, experts_read = (graph or self.loaded.graph).run(
-            [self._segment_through(view, item) if view else segment_of(item) for item in work],
-            [reader.embed(work) for reader in self.model.ngram_readers]
-            if spec.inputs is None
-            else [spec.inputs.ravel()],
+            segments,
+            inputs,
             self._stages(spec),
             [self.model.decoder.stage_giving[tap] for tap in spec.taps],
             spec.wanted,
             threading.current_thread() is threading.main_thread(),  # only there can a signal stop a pass
             recurrences,
+            list(map(self._window_pages, work, segments)) if self.window.groups else (),
         )
         assert logits is not None
         self.experts_share = experts_read / max(1, self._experts)
@@ -177,6 +189,15 @@ class NativeBackend(PagedCaches):
         quantised_pages = max(0, committed // self.page_slots - 1) if view.quantised_kv else 0
         self._kv.quantise(pages[:quantised_pages])
         return pages, committed, parents, tokens, outputs, left_out, quantised_pages
+
+    def _window_pages(self, item: Rows, segment: Segment) -> list[int]:
+        """They line up with the end of the segment's table, which a view may have shortened."""
+        table, *_, quantised_pages = segment
+        groups = self.window.groups
+        pages = self._windows.held_by(item.cache)[-groups * len(table) :]
+        if quantised_pages:
+            self._kv.quantise(pages[: -groups * (len(table) - quantised_pages)])
+        return pages
 
 
 def _split(rows: Floats, counts: Sequence[int]) -> list[Floats]:

@@ -33,9 +33,12 @@ def segment_of(item: Rows) -> Segment:
     return cache.pages, len(cache.tokens), [*cache.pending_parents, *item.parents], item.tokens, item.outputs, 0, 0
 
 
-def kv_shape(slots: Sequence[KvSlot], weights: str, recurrent: Sequence[RecurrentSlot] = ()) -> _core.KvShape:
+def kv_shape(
+    slots: Sequence[KvSlot], weights: str, recurrent: Sequence[RecurrentSlot] = (), groups: Sequence[int] = ()
+) -> _core.KvShape:
     precision = _core.Format.f32 if weights == "f32" else _core.Format.f16
-    return _core.KvShape(precision, [(slot.heads, slot.head_dim) for slot in slots], largest_block_bytes(recurrent))
+    layers = [(slot.heads, slot.head_dim) for slot in slots]
+    return _core.KvShape(precision, layers, largest_block_bytes(recurrent), groups)
 
 
 def last_on_every_row(nodes: Sequence[Node]) -> int | None:

@@ -4,10 +4,11 @@ import math
 from functools import cached_property, partial
 
 from forerun import _core
-from forerun.backends.base import CostHint
+from forerun.backends.base import CostHint, Window
 from forerun.backends.native.backend import NativeBackend
 from forerun.backends.native.embeddings import NativeEmbeddings
 from forerun.backends.native.graph import kv_shape
+from forerun.backends.native.kv_groups import KvGroups, kv_groups
 from forerun.backends.native.state_layout import FLOAT_SIZE, StateLayout
 from forerun.backends.native.traced_model import TracedModel
 from forerun.backends.native.trained import NativeTrained
@@ -64,6 +65,10 @@ class NativeLoader:
         return self._state_layout.fixed_pages
 
     @property
+    def window(self) -> Window:
+        return self._kv_groups.window
+
+    @property
     def node_bytes(self) -> int:
         return self._state_layout.log_width * FLOAT_SIZE
 
@@ -78,7 +83,7 @@ class NativeLoader:
         return CostHint(
             reading=multiplied * weight_seconds + state_bytes / _BANDWIDTH,
             row=multiplied / (_FLOAT_RATE if self.packed in FLOAT_BYTES else _INTEGER_RATE) + state_bytes / _FLOAT_RATE,
-            slot=self.page_bytes / _core.PAGE_SLOTS / _KV_BANDWIDTH,
+            slot=self.page_bytes * (1 + self.window.groups) / _core.PAGE_SLOTS / _KV_BANDWIDTH,
             pair=sum(attention.pair_cost for attention in self._decoder.find(Attention)) / _ATTENTION_RATE,
             row_experts=sum(each.size * each.active_share for each in experts) * weight_seconds,
             all_experts=sum(each.size for each in experts) * weight_seconds,
@@ -91,7 +96,14 @@ class NativeLoader:
     def start(self, pages: int, idle_pages: int) -> NativeBackend:
         self._check_fits(self.packed, self._loaded_bytes)
         self.backend = NativeBackend(
-            self.traced, self._weights, self._pool, self._model.context, self.cost_hint, pages, idle_pages
+            self.traced,
+            self._weights,
+            self._pool,
+            self._model.context,
+            self.cost_hint,
+            pages,
+            idle_pages,
+            self._kv_groups,
         )
         return self.backend
 
@@ -115,7 +127,8 @@ class NativeLoader:
         )
 
     def kv_shape(self) -> _core.KvShape:
-        return kv_shape(self._decoder.find(KvSlot), self.packed, self._decoder.find(RecurrentSlot))
+        decoder = self._decoder
+        return kv_shape(decoder.find(KvSlot), self.packed, decoder.find(RecurrentSlot), self._kv_groups.by_slot)
 
     def estimated_bytes(self, packed: str) -> int:
         """Of the weights in this format. It needs no download, except for a GGUF file's mix of types."""
@@ -133,6 +146,10 @@ class NativeLoader:
                 f"{self._model.name} needs {format_size(size)} of memory and {format_size(free)} is free: {advice} "
                 "(if more can be freed or swapped, set FORERUN_FREE_MEMORY to that size)"
             )
+
+    @cached_property
+    def _kv_groups(self) -> KvGroups:
+        return kv_groups(self._decoder, self._model.context)
 
     @cached_property
     def _state_layout(self) -> StateLayout:

@@ -1,28 +1,21 @@
 """Which cache has which pages."""
 
 from collections.abc import Sequence
-from itertools import count, filterfalse, islice
-from weakref import WeakKeyDictionary
 
 from forerun.backends.base import Cache, Rows, Shapes
 from forerun.backends.state.layer_state import LayerState
-from forerun.backends.state.prefixes import Node, PrefixTree, common_prefix
+from forerun.backends.state.pool import PagePool
+from forerun.backends.state.prefixes import Node, common_prefix
 from forerun.backends.state.snapshots import Snapshots
+from forerun.backends.state.windows import WindowPages
 from forerun.errors import EngineError
 from forerun.models.inputs import Attachment
-
-_SNAPSHOT_SHARE = 4  # snapshots take at most one page in this many, but one of them is always allowed
 
 
 class PagedCaches:
     """All of a back end but its pass: a pool of pages with a prefix cache, over the states of the model's layers.
 
-    A full page is shared, read-only, by every cache of one owner that starts with the same tokens. Up to `idle_pages`
-    are kept after their last cache has closed, until the room is wanted. The lowest pages go first, so that memory is
-    touched only as it is needed.
-
-    A page is free when neither an open cache nor the prefix cache lists it. With no free list or counts to keep in
-    step, an interrupt cannot lose one.
+    A full page is shared, read-only, by every cache of one owner that starts with the same tokens.
     """
 
     shapes: Shapes = "trees"
@@ -37,24 +30,30 @@ class PagedCaches:
         states: Sequence[LayerState] = (),
         fixed_pages: int = 0,
         snapshots: Snapshots | None = None,
+        windows: WindowPages | None = None,
     ) -> None:
         self.total_pages = total_pages
         self.page_slots = page_slots
         self.fixed_pages = fixed_pages
-        self._idle_pages = total_pages if idle_pages is None else idle_pages
         self._states = states
         self._shares_pages = all(state.shares_pages for state in states)
-        self._tree = PrefixTree()
-        self._snapshots = snapshots or Snapshots()
-        self._open: WeakKeyDictionary[Cache, Node] = WeakKeyDictionary()  # each cache's last shared page
+        self._windows = windows or WindowPages()
+        self.window = self._windows.window
+        idle_pages = total_pages if idle_pages is None else idle_pages
+        self._page_pool = PagePool(total_pages, idle_pages, snapshots or Snapshots(), self._windows)
+        self._tree = self._page_pool.tree
+        self._open = self._page_pool.open_caches
 
     @property
     def free_pages(self) -> int:
-        return self.total_pages - len(self._in_use())
+        return self.total_pages - len(self._page_pool.in_use())
 
     @property
     def cached_pages(self) -> int:
-        return len(self._tree.by_page.keys() - self._in_use()) + len(self._snapshots.pages)
+        return len(self._page_pool.idle(self._page_pool.in_use()))
+
+    def kv_pages(self, cache: Cache) -> Sequence[int]:
+        return cache.pages + self._windows.held_by(cache) if self.window.groups else cache.pages
 
     def reusable(self, tokens: Sequence[int], owner: str = "") -> int:
         prefix, _ = self._resumable_prefix(list(tokens), owner)
@@ -62,11 +61,13 @@ class PagedCaches:
 
     def open(self, tokens: Sequence[int], owner: str = "", attachment: Attachment | None = None) -> Cache:
         tokens = list(tokens)
-        matched = len(self._match(tokens, owner)[0].tokens) if self.fixed_pages else 0
+        prompt_length = len(tokens)
+        matched = len(self._match(tokens, owner)[0].tokens) if self.fixed_pages or self.window.groups else 0
         while True:
             prefix, node = self._resumable_prefix(tokens, owner)
             prefix.attachment = attachment
             if cache := self._fork(prefix, node):
+                cache.prompt_length = prompt_length
                 cache.matched = matched
                 return cache
             # Whole pages need no copy, and an empty cache needs no page at all.
@@ -86,16 +87,18 @@ class PagedCaches:
         fixed = self.fixed_pages - len(cache.fixed_pages) if slots and not cache.is_scratch else 0
         if for_tokens + fixed == 0:
             return True
-        pages = self._take_pages(for_tokens + fixed, spared)
+        wanted = for_tokens * (1 + self.window.groups) + fixed
+        pages = self._page_pool.take(wanted, spared)
         if pages is None and not cache.is_scratch:
             for scratch in [other for other in self._open if other.is_scratch]:
                 self.close(scratch)
-            pages = self._take_pages(for_tokens + fixed, spared)
+            pages = self._page_pool.take(wanted, spared)
         if pages is None:
             return False
         for state in self._states:
             state.reserve(cache, pages)
-        cache.fixed_pages += pages[for_tokens:]
+        self._windows.attach(pages[:for_tokens], pages[for_tokens + fixed :])
+        cache.fixed_pages += pages[for_tokens : for_tokens + fixed]
         cache.pages += pages[:for_tokens]
         return True
 
@@ -109,6 +112,10 @@ class PagedCaches:
         cache.tokens += tokens[: len(path)]
         self.drop_pending(cache)
         self._share_full_pages(cache)
+        has_filled_a_page = len(cache.tokens) % self.page_slots < len(path)
+        if self.window.groups and has_filled_a_page and self._is_shared(cache):
+            self._keep_windows(cache)
+            self._page_pool.trim()
         self._take_snapshots(cache)
 
     def close(self, cache: Cache) -> None:
@@ -119,6 +126,9 @@ class PagedCaches:
         if node is None:
             return
         snapshots = [state.snapshot(cache, is_closing=True) for state in self._states]
+        if self.window.groups and self._is_shared(cache):
+            self._windows.keep(cache, len(cache.tokens))
+            self._keep_windows(cache)
         for state in self._states:
             state.free(cache)
         tokens, pages = cache.tokens, cache.pages
@@ -127,13 +137,11 @@ class PagedCaches:
             tail = tokens[node.depth * self.page_slots :]
             self._tree.touch(self._tree.add(node, tail, pages[-1]) if tail else node)
             for snapshot in filter(None, snapshots):
-                self._snapshots.add(snapshot)
-            self._trim_idle_pages()
+                self._page_pool.snapshots.add(snapshot)
+            self._page_pool.trim()
 
     def forget(self) -> None:
-        in_use = self._in_use()
-        while self._tree.evict(in_use) is not None or self._snapshots.evict():
-            pass
+        self._page_pool.forget()
 
     def begin_pass(self, work: Sequence[Rows]) -> None:
         """Reserves room for the items' nodes, or raises EngineError."""
@@ -170,7 +178,7 @@ class PagedCaches:
             is_scratch=scratch,
         )
         self._open[fork] = node
-        if not self.reserve(fork, len(source.tokens) - shared_tokens, spared=source.fixed_pages):
+        if not self.reserve(fork, len(source.tokens) - shared_tokens, self._pages_to_copy(source, node)):
             del self._open[fork]
             return None
         for state in self._states:
@@ -179,42 +187,30 @@ class PagedCaches:
         fork.tokens += source.tokens[shared_tokens:]
         return fork
 
+    def _pages_to_copy(self, source: Cache, node: Node) -> Sequence[int]:
+        """A last page alone may be evicted, since it is copied first. Among several, one could overwrite another."""
+        last_page = source.pages[node.depth :] if self.window.groups else []
+        return [*source.fixed_pages, *last_page, *self._windows.beside(last_page)]
+
     def _can_lend_last_page(self, cache: Cache) -> bool:
         """One scratch fork at a time may write in its spare slots, so that drafting needs no free page."""
         is_in_use = cache.pending_tokens or any(fork.is_open for fork in cache.scratch_forks)
         return self._shares_pages and not is_in_use
 
-    def _take_pages(self, wanted: int, spared: Sequence[int] = ()) -> list[int] | None:
-        """Free ones first, and then those that the prefix cache used longest ago."""
-        in_use = self._in_use().union(spared)
-        if wanted > self.total_pages - len(in_use):
-            return None
-        while True:
-            listed = in_use.union(self._tree.by_page, self._snapshots.pages)
-            lacking = wanted - (self.total_pages - len(listed))
-            if lacking <= 0:
-                return list(islice(filterfalse(listed.__contains__, count()), wanted))
-            self._evict(lacking, in_use)
-
-    def _evict(self, pages: int, in_use: set[int]) -> None:
-        """Frees a snapshot, or up to this many pages of KV. Each is useless without the other, so the larger gives."""
-        idle_kv = len(self._tree.by_page.keys() - in_use)
-        if len(self._snapshots.pages - in_use) >= idle_kv and self._snapshots.evict(in_use):
-            return
-        assert idle_kv
-        for _ in range(min(pages, idle_kv)):
-            evicted = self._tree.evict(in_use)
-            assert evicted is not None
+    def _keep_windows(self, cache: Cache) -> None:
+        """Later texts resume near the end of the prompt, or of a start that two texts have shared already."""
+        self._windows.keep(cache, cache.prompt_length)
+        self._windows.keep(cache, cache.matched)
 
     def _take_snapshots(self, cache: Cache) -> None:
         """A snapshot keeps its pages, and the cache gets others in their place, so that nothing is copied."""
         for state in self._states:
             snapshot = state.snapshot(cache, is_closing=False)
-            if snapshot and self._is_shared(cache) and (others := self._take_pages(len(snapshot.pages))):
+            if snapshot and self._is_shared(cache) and (others := self._page_pool.take(len(snapshot.pages))):
                 replaced = dict(zip(snapshot.pages, others, strict=True))
                 cache.fixed_pages = [replaced.get(page, page) for page in cache.fixed_pages]
-                self._snapshots.add(snapshot)
-                self._trim_idle_pages()
+                self._page_pool.snapshots.add(snapshot)
+                self._page_pool.trim()
 
     def _resumable_prefix(self, tokens: list[int], owner: str) -> tuple[Cache, Node]:
         """The longest cached prefix that every layer can go on from, and its last full page."""
@@ -257,22 +253,9 @@ class PagedCaches:
         while (node := self._open.get(cache)) and (node.depth + 1) * size <= len(cache.tokens):
             start = node.depth * size
             child = self._tree.add(node, cache.tokens[start : start + size], cache.pages[node.depth])
+            self._windows.hand_over(cache.pages[node.depth], child.page)
             cache.pages[node.depth] = child.page  # if another cache got there first, this one's copy is freed
             self._open[cache] = child
-
-    def _trim_idle_pages(self) -> None:
-        while len(list(self._snapshots)) > 1 and len(self._snapshots.pages) > self.total_pages // _SNAPSHOT_SHARE:
-            self._snapshots.evict()
-        if len(self._tree.by_page) + len(self._snapshots.pages) > self._idle_pages:
-            in_use = self._in_use()
-            while (excess := self.cached_pages - self._idle_pages) > 0:
-                self._evict(excess, in_use)
-
-    def _in_use(self) -> set[int]:
-        pages: set[int] = set()
-        for cache in self._open:
-            pages.update(cache.pages, cache.fixed_pages)
-        return pages
 
     def _pages_for(self, slots: int) -> int:
         return -(-slots // self.page_slots)
