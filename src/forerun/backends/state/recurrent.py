@@ -48,7 +48,6 @@ class _Saved(NamedTuple):
 class _Committed:
     saved: _Saved = field(default_factory=_Saved)
     log: Sequence[Floats] = ()  # for the tokens after it
-    is_prefilling: bool = True
 
     @property
     def length(self) -> int:
@@ -58,7 +57,6 @@ class _Committed:
 class _Pending(NamedTuple):
     log: Sequence[Floats | None] = ()  # for each node. Those that `saved` follows need none.
     saved: _Saved | None = None
-    has_outputs: bool = False
 
 
 @dataclass
@@ -66,6 +64,7 @@ class _Sequence:
     committed: _Committed = field(default_factory=_Committed)
     before_commit: _Committed = field(default_factory=_Committed)
     pending: _Pending = field(default_factory=_Pending)
+    resumed: int = 0  # how many tokens it started with
 
 
 class RecurrentState(LayerState):
@@ -88,16 +87,22 @@ class RecurrentState(LayerState):
         pending = sequence.pending
         # All as one tree, which hangs from the committed state's saved point.
         logged = len(committed.log)
-        parents = [*range(-1, logged - 1), *(parent + logged for parent in (*cache.pending_parents, *item.parents))]
-        start = pending.saved or committed.saved
-        passed = start.length - committed.saved.length
-        parents = [parent - passed for parent in parents[passed:]]
-        if min(parents, default=-1) < -1:
+        tree = [*range(-1, logged - 1), *(parent + logged for parent in (*cache.pending_parents, *item.parents))]
+        rows = [*committed.log, *pending.log]
+        for start in filter(None, (pending.saved, committed.saved)):
+            root = start.length - committed.saved.length - 1
+            way = _nodes_between(root, tree, len(rows))
+            if way is not None:
+                break
+        replayed = [row for node in way or () if (row := rows[node]) is not None]
+        if way is None or len(replayed) < len(way):
             raise EngineError("a recurrent model cannot branch from the middle of a prompt: commit it first")
-        replayed = [row for row in [*committed.log, *pending.log][passed:] if row is not None]
+        nodes = [*way, *range(len(rows), len(tree))]
+        renumbered = {node: index for index, node in enumerate([root, *nodes], -1)}
+        parents = [renumbered[tree[node]] for node in nodes]
 
-        may_save = is_whole and not (cache.pending_tokens or pending.saved or cache.is_scratch)
-        save_at = self._point_to_save(committed, item) if may_save else start.length
+        may_save = is_whole and bool(item.tokens) and not (cache.pending_tokens or cache.is_scratch)
+        save_at = _point_to_save(sequence, item) if may_save else start.length
         unlogged = max(0, save_at - len(cache.tokens)) if may_save else 0
         # A view skips layers, which then log nothing.
         log = (np.empty if is_whole else np.zeros)((len(item.tokens) - unlogged) * self._log_width, np.float32)
@@ -112,15 +117,18 @@ class RecurrentState(LayerState):
             before = sequence.committed.saved.length
             length = before + recurrence.saved + 1
             ends_an_interval = length // _SNAPSHOT_INTERVAL > before // _SNAPSHOT_INTERVAL
-            saved = _Saved(length, recurrence.destination, ends_an_interval or length == cache.matched)
+            saved = _Saved(
+                length, recurrence.destination, ends_an_interval or length in _snapshot_points(cache, sequence)
+            )
         rows = list(recurrence.log.reshape(-1, self._log_width))
         log = [*sequence.pending.log, *[None] * (len(item.tokens) - len(rows)), *rows]
-        sequence.pending = _Pending(log, saved, sequence.pending.has_outputs or item.outputs > 0)
+        sequence.pending = _Pending(log, saved)
 
     def committable(self, cache: Cache, path: Sequence[int]) -> int:
         """A path that ends among the rows without a log has no state."""
-        saved = self._sequence_of(cache).pending.saved
-        return 0 if saved and len(cache.tokens) + len(path) < saved.length else len(path)
+        pending = self._sequence_of(cache).pending
+        has_state = _passes_saved(cache, pending, path) or all(pending.log[node] is not None for node in path)
+        return len(path) if has_state else 0
 
     def commit(self, cache: Cache, path: Sequence[int]) -> None:
         sequence = self._sequences.get(cache, _Sequence())  # `committable` has checked it against the cache
@@ -128,16 +136,13 @@ class RecurrentState(LayerState):
         pending = sequence.pending
         saved = before.saved
         log = [*before.log, *(pending.log[node] for node in path)]
-        if pending.saved and pending.saved.length <= len(cache.tokens) + len(path):
+        if pending.saved and _passes_saved(cache, pending, path):
             saved = pending.saved
             log = log[saved.length - before.saved.length :]
-        ends_prompt = before.is_prefilling and pending.has_outputs and bool(path)
-        if ends_prompt:
-            saved = saved._replace(is_worth_keeping=True)
         # Copied, so that a row does not keep its whole pass's log alive.
         rows = [row if row.base is None else row.copy() for row in log if row is not None]
         sequence.before_commit = before
-        sequence.committed = _Committed(saved, rows, before.is_prefilling and not ends_prompt)
+        sequence.committed = _Committed(saved, rows)
         sequence.pending = _Pending()
 
     def snapshot(self, cache: Cache, is_closing: bool) -> Snapshot | None:
@@ -173,7 +178,7 @@ class RecurrentState(LayerState):
                 self._copy_page(source_page, page)
             saved = saved._replace(pages=pages)
         committed = replace(committed, saved=saved)
-        self._sequences[fork] = _Sequence(committed, committed)
+        self._sequences[fork] = _Sequence(committed, committed, resumed=committed.length)
 
     def free(self, cache: Cache) -> None:
         self._sequences.pop(cache, None)
@@ -190,20 +195,6 @@ class RecurrentState(LayerState):
             sequence.pending = sequence.pending._replace(log=sequence.pending.log[:nodes]) if nodes else _Pending()
         return sequence
 
-    def _point_to_save(self, committed: _Committed, item: Rows) -> int:
-        """The length of text whose state this pass should save. The one that is saved already stands for none."""
-        cache = item.cache
-        saved = committed.saved.length
-        text_rows = _text_rows(item)
-        if committed.is_prefilling or text_rows > PROMPT_TAIL:
-            point = len(cache.tokens) + text_rows - PROMPT_TAIL
-        else:
-            point = len(cache.tokens) if len(committed.log) >= _LONGEST_LOG else saved
-        # Another text has had the same start, as with a system prompt, so a third probably will.
-        if saved + _WORTH_A_SNAPSHOT <= cache.matched <= point:
-            return cache.matched
-        return max(saved, point)
-
     def _spare(self, cache: Cache, saved: _Saved) -> Sequence[int]:
         first = cache.fixed_pages[: self._buffer_pages]
         return cache.fixed_pages[self._buffer_pages : 2 * self._buffer_pages] if first == saved.pages else first
@@ -219,6 +210,47 @@ class RecurrentState(LayerState):
 
 def _snapshot_of(cache: Cache, saved: _Saved) -> Snapshot:
     return Snapshot(cache.owner, cache.tokens[: saved.length], saved.pages)
+
+
+def _point_to_save(sequence: _Sequence, item: Rows) -> int:
+    """The length of text whose state this pass should save. The one that is saved already stands for none."""
+    cache = item.cache
+    saved = sequence.committed.saved.length
+    latest = len(cache.tokens) + max(0, _text_rows(item) - PROMPT_TAIL)
+    # A pass saves one state, so a second point waits in the log for the next pass.
+    if points := [point for point in _snapshot_points(cache, sequence) if saved < point <= latest]:
+        return min(points)
+    return latest if latest - saved >= _LONGEST_LOG else saved
+
+
+def _snapshot_points(cache: Cache, sequence: _Sequence) -> list[int]:
+    """Where later texts will probably leave this one.
+
+    A chat's next turn does near the end of the prompt. And if another text has had the same start, as with a system
+    prompt, so will a third.
+    """
+    shared_start = [cache.matched] if cache.matched >= sequence.resumed + _WORTH_A_SNAPSHOT else []
+    return [*shared_start, cache.prompt_length - PROMPT_TAIL]
+
+
+def _passes_saved(cache: Cache, pending: _Pending, path: Sequence[int]) -> bool:
+    """Whether a pass has saved a state on the way to the path's end. The nodes before that state are the first."""
+    if pending.saved is None:
+        return False
+    nodes = pending.saved.length - len(cache.tokens)
+    return nodes <= 0 or nodes - 1 in path
+
+
+def _nodes_between(root: int, parents: Sequence[int], first_new: int) -> list[int] | None:
+    """The earlier nodes that lead from `root` to the new ones, in order. None if a new one does not descend from it."""
+    way: set[int] = set()
+    for node in parents[first_new:]:
+        while node != root and node < first_new and node not in way:
+            if node < root:
+                return None
+            way.add(node)
+            node = parents[node]
+    return sorted(way)
 
 
 def _text_rows(item: Rows) -> int:
