@@ -3,7 +3,6 @@
 import functools
 import json
 import random
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -28,7 +27,6 @@ from forerun import Engine, ForerunError, Recipe, Sampling
 from forerun.backends.base import PassSpec, View, chain_rows
 from forerun.backends.branches import prefill
 from forerun.backends.native import kv_groups
-from forerun.nn.layers import Attention
 
 TEXT = random.Random(0).choices(range(256), k=2000)
 SAMPLING = Sampling(max_tokens=40, min_tokens=40, seed=1, logprobs=2)
@@ -99,19 +97,11 @@ def test_any_use_of_the_caches_gives_fresh_logits(tiny, window, pages, interrupt
 
 
 def test_windows_and_recurrent_state_share_the_pool(tmp_path):
-    kinds = ["full_attention", "linear_attention", "full_attention"]
-    all_cases()["Qwen3.5"].write(tmp_path, layer_types=kinds)
-
-    def start(pages):
-        models = open_models(tmp_path, weights="q8", threads=1)
-        attention = models.model.decoder.find(Attention)[0]
-        attention.scoring = replace(attention.scoring, window=20)
-        return models.loader.start(pages, pages)
-
-    backend = start(100)
+    all_cases()["LFM3"].write(tmp_path)
+    backend = backend_of(tmp_path, 3 * open_models(tmp_path, weights="q8").loader.fixed_pages + 50)
     assert backend.window.groups and backend.fixed_pages
-    walk = Walk(backend, ungrouped(start, 100), 0, interrupts=True)
-    walk.run(250)
+    walk = Walk(backend, ungrouped(backend_of, tmp_path, 300, 0), 0, interrupts=True)
+    walk.run(200)
     assert walk.resumed and walk.checked > 30
 
 
