@@ -18,7 +18,7 @@ from tiny import REAL_MODEL, reference
 from tiny_gguf import write_gguf
 
 from forerun import Engine, Recipe, Sampling, _core, parts
-from forerun.cli.commands import app
+from forerun.cli.commands import make_app
 from forerun.cli.main import run
 from forerun.models.generation_rules import UNSUPPORTED, GenerationRules
 from forerun.recipes.build import LENT
@@ -61,7 +61,7 @@ def test_getting_started_runs(capsys):
 
 
 def test_every_command_has_the_options_that_the_docs_give_it():
-    group, found = typer.main.get_command(app), [own for page in PAGES for own in commands(page.read_text())]
+    group, found = typer.main.get_command(make_app()), [own for page in PAGES for own in commands(page.read_text())]
     for name, *arguments in found:
         group.commands[name].make_context(name, arguments)
     assert {name for name, *_ in found} == set(group.commands)

@@ -1,29 +1,29 @@
 """The commands, and what becomes of their errors."""
 
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from forerun.cli.audit import audit
-from forerun.cli.batch import batch
-from forerun.cli.bench import bench
-from forerun.cli.chat import chat
-from forerun.cli.generate import generate
-from forerun.cli.index import index
-from forerun.cli.methods import methods
 from forerun.cli.options import with_option_groups
-from forerun.cli.serve import serve
 from forerun.cli.terminal import printable
-from forerun.cli.train import train
 from forerun.errors import ForerunError
 
-app = typer.Typer(rich_markup_mode="markdown")
-for command in (generate, chat, batch, serve, bench, audit, methods, index, train):
-    app.command()(with_option_groups(command))
+# Each is the function of that name in the module of that name.
+_COMMANDS = ("generate", "chat", "batch", "serve", "bench", "audit", "methods", "index", "train")
 
 
-@app.callback(invoke_without_command=True)
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(rich_markup_mode="markdown")
+    app.callback(invoke_without_command=True)(_start)
+    for name in names:
+        command = getattr(import_module(f"forerun.cli.{name}"), name)
+        app.command()(with_option_groups(command))
+    return app
+
+
 def _start(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show it.")] = False
 ) -> None:
@@ -38,6 +38,8 @@ def _start(
 
 
 def run_command(arguments: list[str]) -> int:
+    # Setting up the other commands would only delay the one that is named.
+    app = make_app(arguments[:1]) if arguments and arguments[0] in _COMMANDS else make_app()
     try:
         # Calling `app` itself would replace the hook that keeps Ctrl-C quiet.
         return int(typer.main.get_command(app)(arguments, prog_name="forerun", standalone_mode=False) or 0)

@@ -1,13 +1,19 @@
 """The entry point. It imports next to nothing, so that Ctrl-C is quiet from the start."""
 
+import gc
 import io
 import os
 import sys
 from types import TracebackType
 
+# Python looks for cycles after every 700 new objects or so, which takes a tenth of a start and finds next to nothing.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 
 def main() -> None:
     _hide_interrupts()
+    if sys.argv[1:2] == ["generate"]:  # it soon exits, so no garbage can pile up
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     import logging
 
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):

@@ -109,7 +109,7 @@ def load_matrices(
         matrices, jobs = _lay_out(arena, stacks, weights)
         out_of_range = bytes(_run(jobs, threads))  # a flag for each job
         if copy:
-            notice = f"Keeping {format_size(size)} of packed weights in {copy.folder}, so that later starts are quick"
+            notice = f"Keeping {format_size(size)} of weights in {copy.folder} for later starts (Ctrl-C skips it)"
             IdleWork(partial(copy.write, arena, out_of_range), checkpoint, notice).start()
 
     kept = {job.stack: stacks[job.stack] for job in compress(jobs, out_of_range)}
