@@ -68,6 +68,8 @@ def generate(
         raise ForerunError("--image needs the chat template, which --raw skips: drop one of them")
     piped = PipedText(wanted=stdin, is_whole_prompt=file is None and prompt in (None, "-"), is_named=prompt == "-")
     text = _joined(piped.read(), None if prompt == "-" else prompt) if file is None else None
+    if image and model.backend == "auto":  # the native back end runs only the text of a vision model
+        model = dataclasses.replace(model, backend="torch")
     models = model.open()
     given: Any = file
     if file and models.model.traits.sound_bins:
