@@ -134,8 +134,7 @@ class NativeLoader:
         """Of the weights in this format. It needs no download, except for a GGUF file's mix of types."""
         if self._model.declared_format is None and packed in ("auto", self._stored_format):
             return self._stored_bytes
-        declared = [(each.declared_format, math.prod(each.shape)) for each in self._decoder.find(Weight)]
-        kept = [(name, count) for name, count in declared if name]  # these have their own format whatever is asked
+        kept = self._with_own_format
         others = self._weight_count - sum(count for _, count in kept)
         return _bytes_of(packed, others) + sum(_bytes_of(name, count) for name, count in kept)
 
@@ -167,6 +166,12 @@ class NativeLoader:
     def _loaded_bytes(self) -> int:
         """Unlike the estimate, this counts a head that the config does not tell of."""
         return self.traced.packed_bytes(self._weights)
+
+    @cached_property
+    def _with_own_format(self) -> list[tuple[str, int]]:
+        """The format and size of each weight that keeps its format whatever is asked."""
+        weights = self._decoder.find(Weight)
+        return [(each.declared_format, math.prod(each.shape)) for each in weights if each.declared_format]
 
     @cached_property
     def _weight_count(self) -> int:
