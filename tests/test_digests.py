@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from engines import load_target
+from families import all_cases
 from safetensors.numpy import load_file, save_file
 from tiny import FAMILIES, VOCABULARY, chain_logits, write_model
 from tiny_gguf import QUANTISED_TYPES, Type, write_gguf
@@ -21,6 +22,7 @@ DIGESTS = Path(__file__).with_name("digests.json")
 TOKENS = [(37 * position * position + 11) % VOCABULARY for position in range(70)]
 WEIGHT_FORMATS = ("f32", "f16", "bf16", "q8", "q4")
 MIXED_TYPES = (Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+CASES = all_cases()
 WIDE = "Wide Llama"  # whole superblocks, which the K types need
 
 
@@ -28,13 +30,16 @@ def write_fixed_model(folder, name):
     """Its weights come from NumPy's legacy generator, whose stream never changes, and not from PyTorch's."""
     if name == WIDE:
         write_model(folder, hidden_size=256, intermediate_size=256)
+    elif name in CASES:
+        CASES[name].write(folder)
     else:
         family, settings = FAMILIES[name]
         write_model(folder, family=family, settings=json.dumps(settings))
     tensors = load_file(folder / "model.safetensors")
     for key, values in tensors.items():
         levels = np.random.RandomState(zlib.crc32(key.encode())).randint(-10_000, 10_000, values.shape)
-        tensors[key] = np.float32(levels / 30_000 + ("norm" in key))
+        if values.dtype == np.float32:
+            tensors[key] = np.float32(levels / 30_000 + ("norm" in key))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -46,6 +51,8 @@ def digest(model, weights="auto"):
 
 def digests_of(name, folder):
     write_fixed_model(folder, name)
+    if name in CASES:
+        return {weights: digest(folder, weights) for weights in ("f32", "q4")}
     digests = {weights: digest(folder, weights) for weights in WEIGHT_FORMATS}
     digests["GGUF F32"] = digest(write_gguf(folder, folder / "F32.gguf"))
     if name == WIDE:
@@ -55,12 +62,12 @@ def digests_of(name, folder):
     return digests
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, WIDE])
+@pytest.mark.parametrize("name", [*FAMILIES, WIDE, *CASES])
 def test_the_logits_have_not_changed(name, tmp_path):
     assert digests_of(name, tmp_path) == json.loads(DIGESTS.read_text())[name]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        table = {name: digests_of(name, Path(scratch, name)) for name in [*FAMILIES, WIDE]}
+        table = {name: digests_of(name, Path(scratch, name)) for name in [*FAMILIES, WIDE, *CASES]}
     DIGESTS.write_text(json.dumps(table, indent=1) + "\n")

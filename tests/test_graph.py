@@ -1,6 +1,7 @@
 """One description on two executors: the traced C++ graph against PyTorch, and PyTorch against transformers."""
 
 import random
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from forerun.backends.torch.ops import TorchOps
 from forerun.models.model import Model
 from forerun.nn.decoder import Decoder
 from forerun.nn.layers import Attention, Embedding, Head, Linear, Residual, RMSNorm, Sublayer
-from forerun.nn.ops import KvSlot, Scoring
+from forerun.nn.ops import Experts, Function, Gating, KvSlot, Routing, Scoring
 from forerun.nn.rope import Rope
 from forerun.nn.weights import Weight
 
@@ -57,6 +58,8 @@ class RandomWeights(dict):
 
     def matrices(self, weights):
         rows = np.concatenate([self.of(weight) for weight in weights])
+        if rows.ndim == 3:  # each group fills whole panels
+            rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % _core.PANEL), (0, 0)]).reshape(-1, rows.shape[2])
         arena = _core.Arena(_core.Matrix.bytes_for(_core.Format.f32, *rows.shape))
         matrix = _core.Matrix(arena, 0, _core.Format.f32, *rows.shape)
         matrix.pack(0, rows.ravel().view(np.uint8), _core.Format.f32)
@@ -113,6 +116,9 @@ def random_network(seed, weights):
                 lambda x=x, matrix=matrix: ops.linear(x, matrix),
                 lambda x=x, matrix=matrix: ops.linear(x, matrix),
                 lambda x=x: ops.rope(x, Rope((1.0, 0.1)), 4),
+                lambda x=x, vector=vector: ops.apply(rng.choice(get_args(Function)), x * x + 0.5) * ops.vector(vector),
+                lambda x=x: ops.repeat(ops.sum_runs(ops.clamp(x, -0.5, 1), 4), 4),
+                lambda x=x: ops.rms_norm(x, None, 0.01, 4) * ops.repeat(ops.positions() * 0.1, x.shape[1]),
             ]
             values.append(rng.choice(choices)())
         last = ops.concat(*values[-6:], values[0])
@@ -125,6 +131,32 @@ def random_network(seed, weights):
 def test_any_network_gives_the_same_in_the_graph_as_in_pytorch(seed):
     weights = RandomWeights()
     assert_executors_agree(random_network(seed, weights), weights)
+
+
+@pytest.mark.parametrize(
+    ("routing", "gating"),
+    [
+        (Routing(3, renormalise=False), Gating("gelu")),
+        (Routing(1, is_sigmoid=True, epsilon=0.1, scale=2.5), Gating("relu2")),
+        (Routing(5), Gating("silu", limit=0.5, slope=1.7, value_offset=1)),
+        (Routing(2, is_sigmoid=True), Gating("silu", gate_cap=0.5, value_cap=0.8)),
+    ],
+)
+def test_experts_and_products_by_head_give_the_same_in_the_graph_as_in_pytorch(routing, gating):
+    weights = RandomWeights()
+    shapes = {"gate": (5, 40, 24), "up": (5, 40, 24), "down": (5, 24, 40), "up_bias": (5, 40), "down_bias": (5, 24)}
+    parts = {name: Weight(name, shape) for name, shape in (shapes | {"selection_bias": (5,), "scales": (5,)}).items()}
+    experts = Experts(
+        routing=routing, gating=gating, **parts | ({"gate": None} if gating.activation == "relu2" else {})
+    )
+
+    def network(ops):
+        x = ops.embed(Weight("table", (VOCABULARY, 24), is_vocabulary=True)) * 30
+        mixed = ops.experts(x, x[:, :5], experts)
+        by_head = [ops.linear_by_head(mixed, Weight(f"{groups} groups", (groups, 10, 8))) for groups in (1, 3)]
+        return ops.logits(ops.concat(*by_head), Weight("head", (VOCABULARY, 60), is_vocabulary=True))
+
+    assert_executors_agree(network, weights)
 
 
 class SharedKvAttention(Sublayer):

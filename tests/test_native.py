@@ -68,6 +68,9 @@ def test_no_arguments_crash_the_native_code():
         sound = rng.choice([(0, 0, 8), (0, 0, 8), (1, 0, 24), (1, 8, 8), (2, 0, 16), (2, 8, 8)])
         return _core.Columns(*(sound if rng.random() < 0.8 else (number(), number(), number())))
 
+    def slot():
+        return _core.StateSlot(numbers(), number())
+
     def run():
         segment = [[0, 1], 30, [-1, 0, 0], [1, 2, 3], 2, 0, 0]
         if rng.random() < 0.5:
@@ -89,6 +92,11 @@ def test_no_arguments_crash_the_native_code():
         lambda: graph.add_bias(columns(), numbers(), columns()),
         lambda: graph.rms_norm(columns(), numbers(), number(), columns()),
         lambda: graph.glu(_core.Activation.gelu, columns(), columns(), columns()),
+        lambda: rng.choice([graph.repeat, graph.sum_runs])(columns(), columns()),
+        lambda: graph.constant(numbers(), columns()),
+        lambda: graph.linear_by_head(matrix(), number(), columns(), columns()),
+        lambda: graph.conv(_core.Convolution(number(), number(), numbers()), slot(), columns(), columns()),
+        lambda: graph.scan(_core.Scan(number(), number(), True, False), slot(), *(columns() for _ in range(6))),
         lambda: graph.rope(numbers(), number()),
         lambda: graph.apply_rope(columns(), number(), number()),
         lambda: graph.write_kv(number(), columns(), columns()),

@@ -248,6 +248,66 @@ void check_drafter_ops() {
   absorb(state.values.get(), 4 * kHead * sizeof(float));
 }
 
+// Both kinds of scan, a convolution and experts, with sizes that fill no panel.
+void add_hybrid_layers(Graph& graph) {
+  constexpr int kExperts = 5, kInner = 35, kKeys = 2 * 7, kValues = 4 * 36, kLogged = kKeys + kValues + 8;
+  const Columns hidden = new_buffer(graph, kHidden), mixed = new_buffer(graph, kHidden);
+  const Columns given = new_buffer(graph, kKeys + kLogged), read = new_buffer(graph, kValues);
+  const Columns logits = new_buffer(graph, kExperts), gates{given.buffer, 2 * kKeys + kValues, 8};
+  size_t next_block = 0;
+  const auto slot = [&](int blocks, size_t log_offset) {
+    StateSlot slot{{}, log_offset};
+    while (blocks--) slot.blocks.push_back(256 * next_block++);
+    return slot;
+  };
+  const auto experts = [&](int channels, int inputs) {
+    return GroupedLinear{random_matrix(Format::q8, kExperts * round_up(channels, kPanel), inputs),
+                         random_floats(kExperts * channels, 1)};
+  };
+  graph.embed(random_matrix(Format::f32, kVocabulary, kHidden), hidden);
+  for (int layer = 0; layer < 2; ++layer) {
+    const size_t log_offset = layer * (kHidden + kLogged);
+    graph.conv({3, 2, random_floats(3 * kHidden, 1)}, slot(4, log_offset), hidden, mixed);
+    graph.linear(random_matrix(Format::q8, given.width, kHidden), mixed, given);
+    graph.apply(Function::softplus, gates, gates);
+    graph.apply(Function::tanh, given, given);
+    graph.scan({4, 2, layer == 0, layer == 1}, slot(8, log_offset + kHidden), {given.buffer, 0, kKeys},
+               {given.buffer, kKeys, kKeys}, {given.buffer, 2 * kKeys, kValues}, {gates.buffer, gates.first, 4},
+               {gates.buffer, gates.first + 4, 4}, read);
+    graph.linear(random_matrix(Format::q8, kHidden, kValues), read, mixed);
+    graph.linear(random_matrix(Format::f32, kExperts, kHidden), mixed, logits);
+    graph.experts({experts(kInner, kHidden),
+                   experts(kInner, kHidden),
+                   experts(kHidden, kInner),
+                   {3, layer == 1, true, 0, {}, random_floats(kExperts, 1)},
+                   {Activation::silu}},
+                  mixed, logits, hidden);
+  }
+  graph.output_state(hidden);
+}
+
+void check_recurrence() {
+  constexpr size_t kLogWidth = 2 * (kHidden + 2 * 7 + 4 * 36 + 8);
+  Graph graph(std::make_shared<Pool>(3), std::make_shared<KvStore>(KvShape{Format::f16, {}, 4096}, 6));
+  add_hybrid_layers(graph);
+  const std::vector<int32_t> state = {5, 0, 3, 1, 4, 2};
+  const auto run = [&](const std::vector<int32_t>& tokens, const Recurrence& recurrence) {
+    const Segment segment{{}, 0, std::vector<int32_t>(tokens.size(), -1), tokens, int(tokens.size())};
+    return graph.run({.segments = {segment}, .recurrences = {recurrence}}).state;
+  };
+  std::vector<float> log(2 * kLogWidth);
+  const Floats2d whole = run({1, 2, 3, 4, 5, 6, 7}, {{}, {}, {-1, 0, 1, 2, 3, 4, 5}, {}});
+  for (size_t at = 0; at < whole.rows * whole.width; ++at) expect(std::isfinite(whole.values[at]), "finite states");
+  absorb(whole.values.get(), whole.rows * whole.width * sizeof(float));
+
+  // Three tokens are saved and two logged, and the last two then hide among siblings.
+  run({1, 2, 3, 4, 5}, {{}, {}, {-1, 0, 1, 2, 3}, log, 2, state});
+  const std::span<const float> rows(log);
+  const Floats2d tree =
+      run({9, 6, 8, 7, 9}, {state, {rows.first(kLogWidth), rows.last(kLogWidth)}, {-1, 0, 1, 1, 2, 3, 3}, {}});
+  expect(same_rows(tree, 1, whole, 5) && same_rows(tree, 3, whole, 6), "a tree from a saved state equals the chain");
+}
+
 // Arguments are changed at random. Each call must either run or throw.
 void check_bad_arguments() {
   Model model(Format::q8, 2);
@@ -284,6 +344,7 @@ int main() {
     for (int index = 0; index < kFormatCount; ++index)
       if (is_quantised(Format(index))) check_gguf_blocks(Format(index));
     check_drafter_ops();
+    check_recurrence();
     check_sampling();
     check_suffix_index();
     check_bad_arguments();
