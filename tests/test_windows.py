@@ -150,6 +150,12 @@ def test_a_text_can_fill_the_context_that_the_pool_allows(gemma, pages):
         assert result(engine.generate(prompt, SAMPLING)) == result(plain(gemma, prompt))
 
 
+def test_a_composed_target_can_fill_its_context(gemma):
+    engine = Engine(gemma, "ensemble", gemma, memory=memory_for(gemma, 50), threads=1)
+    prompt = TEXT[: target_of(engine).context - 40]
+    assert len(engine.generate(prompt, SAMPLING).token_ids) == 40
+
+
 def test_trees_prefixes_and_pre_emption_change_no_bit(gemma):
     prompts = [TEXT[:400], TEXT[:250], *(TEXT[start : start + 30 * start] for start in range(1, 9))]
     expected = [plain(gemma, prompt) for prompt in prompts]

@@ -50,7 +50,7 @@ def draft_with_the_same_tokens(models: ModelStore) -> Backend | None:
 
 
 def _can_read(backend: Backend, text: list[int]) -> bool:
-    room = min(backend.context, backend.total_pages * backend.page_slots)
+    room = min(backend.context, backend.window.longest_text(backend.total_pages - backend.fixed_pages))
     return max(text) < backend.vocab_size and len(text) <= room
 
 

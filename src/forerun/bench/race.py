@@ -132,7 +132,9 @@ def _fit_together(requests: Mapping[Decoder, Request]) -> bool:
     """The decoders share the target's KV cache."""
     pages = 0
     for decoder, request in requests.items():
-        pages += math.ceil((request.longest + MOST_NODES) / decoder.loop.backend.page_slots)
+        backend = decoder.loop.backend
+        tokens = request.longest + MOST_NODES
+        pages += backend.fixed_pages + math.ceil(tokens / backend.page_slots) + backend.window.pages_for(tokens)
     return pages <= min(decoder.loop.backend.total_pages for decoder in requests)
 
 

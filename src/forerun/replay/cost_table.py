@@ -115,7 +115,8 @@ def measure_cost_table(models: ModelStore) -> CostTable:
 
 def _measure(backend: Backend, context: int, rounds: int) -> Costs:
     """Times passes of the model, and empties its prefix cache."""
-    room = min(context, backend.context, (backend.total_pages - 1) * backend.page_slots) // 2
+    pages = (backend.total_pages - 2 * backend.fixed_pages) // (1 + backend.window.groups)  # two caches share them
+    room = min(context, backend.context, (pages - 1) * backend.page_slots) // 2
     sizes = [rows for rows in (*_ROWS, PREFILL_ROWS) if rows <= room]
     if _WIDE not in sizes:
         raise ForerunError("the context is too short to time passes in: raise context or memory")

@@ -76,7 +76,8 @@ class ComposedBackend(PagedCaches):
         backends = list(self._backends.values())
         slots = backends[0].page_slots
         pages = min(
-            backend.total_pages // backends.count(backend) - backend.fixed_pages - math.ceil(len(member.prompt) / slots)
+            backend.window.longest_text(backend.total_pages // backends.count(backend) - backend.fixed_pages) // slots
+            - math.ceil(len(member.prompt) / slots)
             for member, backend in self._backends.items()
         )
         contexts = [backend.context - len(member.prompt) for member, backend in self._backends.items()]
