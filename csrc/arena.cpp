@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+#include <cstring>
 #include <new>
 
 #include "require.h"
@@ -53,16 +55,44 @@ Arena::Arena(int descriptor, size_t size) : size_(size), is_read_only_(true) {
 #endif
 }
 
-void Arena::advise_sparse_reads(size_t offset, size_t size) const {
+// Only these are ever changed, so that a range's neighbours keep theirs.
+std::span<uint8_t> Arena::whole_huge_pages(size_t offset, size_t size) const {
+  require(is_read_only_, "the arena is not a mapped file");
   require(offset <= size_ && size <= size_ - offset, "the range is outside the arena");
-  // Only whole huge pages, so that the neighbours keep theirs.
   uint8_t* const start = next_huge_page(data_ + offset);
-  uint8_t* const end = data_ + (offset + size) / kHugePage * kHugePage;
-  if (start >= end) return;
+  return {start, std::max(start, data_ + (offset + size) / kHugePage * kHugePage)};
+}
+
+void Arena::advise_sparse_reads(size_t offset, size_t size) const {
+  const std::span pages = whole_huge_pages(offset, size);
 #ifdef MADV_NOHUGEPAGE
-  madvise(start, end - start, MADV_NOHUGEPAGE);
+  madvise(pages.data(), pages.size(), MADV_NOHUGEPAGE);
 #endif
-  madvise(start, end - start, MADV_RANDOM);
+  madvise(pages.data(), pages.size(), MADV_RANDOM);
+}
+
+void Arena::copy_to_huge_pages(size_t offset, size_t size) const {
+  [[maybe_unused]] const std::span pages = whole_huge_pages(offset, size);
+#ifdef __linux__
+  constexpr size_t kPiece = 16 * kHugePage;  // so that little is held twice
+  for (size_t first = 0; first < pages.size(); first += kPiece) {
+    const size_t bytes = std::min(kPiece, pages.size() - first);
+    uint8_t* const spare =
+        (uint8_t*)mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (spare == MAP_FAILED) return;
+    uint8_t* const copy = next_huge_page(spare);
+    // The ends go first: once the copy has moved, its addresses may be given to another thread.
+    munmap(spare, copy - spare);
+    munmap(copy + bytes, kHugePage - (copy - spare));
+    madvise(copy, bytes, MADV_HUGEPAGE);
+    std::memcpy(copy, &pages[first], bytes);
+    mprotect(copy, bytes, PROT_READ);
+    if (mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, &pages[first]) == MAP_FAILED) {
+      munmap(copy, bytes);
+      return;
+    }
+  }
+#endif
 }
 
 Arena::~Arena() {

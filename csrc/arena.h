@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 namespace forerun {
 
@@ -21,8 +22,13 @@ class Arena {
   bool is_read_only() const { return is_read_only_; }
   // Touching a page of this range then reads just that page of the file, and nothing around it.
   void advise_sparse_reads(size_t offset, size_t size) const;
+  // Replaces this range of a mapped file by a copy on huge pages, while other threads read on. It does nothing outside
+  // Linux, and stops where the system refuses.
+  void copy_to_huge_pages(size_t offset, size_t size) const;
 
  private:
+  std::span<uint8_t> whole_huge_pages(size_t offset, size_t size) const;
+
   void* mapping_;
   uint8_t* data_;
   size_t size_;

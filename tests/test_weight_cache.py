@@ -16,7 +16,7 @@ from tiny import chain_logits
 from tiny_gguf import Type, write_gguf
 
 from forerun import ForerunError, _core
-from forerun.backends.native import idle_work, weight_cache
+from forerun.backends.native import huge_pages, idle_work, weight_cache
 from forerun.backends.native.idle_work import finish_idle_work
 from forerun.backends.native.weight_cache import CAP_VARIABLE
 from forerun.models import identity
@@ -219,6 +219,22 @@ def test_two_short_commands_at_once_leave_one_copy(target, folder):
     children = [subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [child.wait(100) for child in children] == [0, 0]
     assert sorted(path.suffix for path in folder.iterdir()) == ["", ".digest", ".packed"]  # the first is the lock
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux moves pages")
+def test_weights_move_to_huge_pages_where_a_file_gets_none(monkeypatch):
+    Path("setting").write_text("always [madvise] never")
+    monkeypatch.setattr(huge_pages, "_SETTING", Path("setting"))
+    page = 2**21
+    data = os.urandom(4 * page)
+    Path("weights").write_bytes(data)
+    with Path("weights").open("rb") as file:
+        arena = _core.Arena(file.fileno(), len(data))
+    arena.advise_sparse_reads(0, len(data))  # which keeps it on small pages
+    huge_pages.move_to_huge_pages(arena, [range(5, 3 * page + 5)])
+    assert arena.bytes().tobytes() == data
+    overwrite(Path("weights"), 0, bytes(len(data)))  # which shows only in the pages that are still the file's
+    assert arena.bytes().tobytes() == bytes(page) + data[page : 3 * page] + bytes(page)
 
 
 def test_an_arena_cannot_reach_beyond_its_file():

@@ -23,6 +23,7 @@ void bind_storage(nb::module_& module) {
       .def(nb::init<int, size_t>(), "descriptor"_a, "size"_a)
       .def_prop_ro("is_read_only", &Arena::is_read_only)
       .def("advise_sparse_reads", &Arena::advise_sparse_reads)
+      .def("copy_to_huge_pages", &Arena::copy_to_huge_pages, Unlocked())
       .def(
           "bytes", [](Arena& arena) { return nb::ndarray<nb::numpy, const uint8_t>(arena.data(), {arena.size()}); },
           nb::rv_policy::reference_internal);

@@ -1,4 +1,4 @@
-"""Work that must not slow an answer. It runs when the process falls idle, and at the latest when it exits."""
+"""Work that must not slow an answer. It runs when the process falls idle."""
 
 import concurrent.futures.thread  # noqa: F401 - its hook for the exit must be registered before ours
 import logging
@@ -17,29 +17,34 @@ log = logging.getLogger("forerun")
 
 
 class IdleWork(threading.Thread):
-    def __init__(self, work: Callable[[], None], owner: object, notice: str) -> None:
-        """`owner` is what uses the memory that the work holds. `notice` is logged if somebody has to wait."""
+    def __init__(self, work: Callable[[], None], owner: object, notice: str | None = None) -> None:
+        """`owner` is what uses the memory that the work holds.
+
+        Work with a `notice` is done even if its owner goes or the process exits, and whoever waits is shown the notice.
+        Other work is then dropped.
+        """
         super().__init__(name="forerun-idle-work", daemon=True)
         self._work: Callable[[], None] | None = work
         self._notice = notice
-        self._is_wanted = threading.Event()
+        self._is_called_in = threading.Event()
         self.owner = weakref.ref(owner)
 
     def run(self) -> None:
         work, self._work = self._work, None
         self._wait_until_idle()
-        assert work
-        work()
+        if work and (self._notice or (self.owner() and not self._is_called_in.is_set())):
+            work()
 
     def finish(self) -> None:
-        log.info("%s", self._notice)
-        self._is_wanted.set()
-        self.join()
+        self._is_called_in.set()
+        if self._notice:
+            log.info("%s", self._notice)
+            self.join()
 
     def _wait_until_idle(self) -> None:
         for _ in range(round(_LONGEST_WAIT / _IDLE_SECONDS)):
             before = time.process_time()
-            if self._is_wanted.wait(_IDLE_SECONDS) or self.owner() is None:
+            if self._is_called_in.wait(_IDLE_SECONDS) or self.owner() is None:
                 return
             if time.process_time() - before < _IDLE_SHARE * _IDLE_SECONDS:
                 return

@@ -44,13 +44,13 @@ class TracedModel:
         self.decoder(tracer)
         self.nodes = tracer.finish()
         tensors = self.checkpoint.tensors
-        multiplied = {_stack_name(stack) for stack, _ in _multiplied(self.nodes)}
+        shares = {_stack_name(stack): share for stack, share in _multiplied(self.nodes)}
         self.stacks = {
             _stack_name(stack): Stack(
                 [tensors[weight.name] for weight in stack],
                 stack[0].is_vocabulary,
                 stack[0].keeps_type,
-                is_only_looked_up=_stack_name(stack) not in multiplied,
+                share_read=shares.get(_stack_name(stack), 0),
             )
             for node in self.nodes
             for stack in node.stacks

@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import compress, pairwise
+from itertools import compress, groupby, pairwise
 
 import numpy as np
 
 from forerun import _core
 from forerun.backends.native import weight_cache
 from forerun.backends.native.codebooks import load_codebook
+from forerun.backends.native.huge_pages import move_to_huge_pages
 from forerun.backends.native.idle_work import IdleWork
 from forerun.backends.native.weight_cache import PackedCopy
 from forerun.errors import ForerunError
@@ -46,7 +47,7 @@ class Stack:
     tensors: Sequence[Tensor]
     is_vocabulary: bool = False
     keeps_type: bool = False
-    is_only_looked_up: bool = False  # a table of embeddings that is not also the head
+    share_read: float = 1  # by a pass of one row: little of the experts, and none of embeddings that are not the head
 
     def format(self, weights: str) -> _core.Format:
         if weights == "auto" or self.keeps_type:
@@ -101,6 +102,9 @@ def load_matrices(
     if mapped := copy and copy.open():
         arena, out_of_range = mapped
         matrices, jobs = _lay_out(arena, stacks, weights)
+        for table in _ranges(stacks, weights, share_read=0):
+            arena.advise_sparse_reads(table.start, len(table))
+        IdleWork(partial(move_to_huge_pages, arena, _ranges(stacks, weights, share_read=1)), checkpoint).start()
     else:
         if weights in QUANTISED and size >= weight_cache.SMALLEST_KEPT and not checkpoint.is_temporary:
             how_often = "once" if copy else f"at every start, as that is over {weight_cache.CAP_VARIABLE}"
@@ -164,14 +168,24 @@ def _lay_out(
             load_codebook(packed)
             matrix = _core.Matrix(arena, offset, packed, *part.shape, not reads_streams_faster(packed))
             matrices[name].append(matrix)
-            if arena.is_read_only and stack.is_only_looked_up:
-                arena.advise_sparse_reads(offset, part.packed_bytes(weights))
             offset += part.packed_bytes(weights)
             channel = 0
             for tensor in part.tensors:
                 jobs.append(_PackingJob(name, tensor, matrix, packed, channel))
                 channel += tensor.shape[0]
     return matrices, jobs
+
+
+def _ranges(stacks: Mapping[str, Stack], weights: str, share_read: float) -> list[range]:
+    """Where the stacks with this share lie in the arena. Neighbours are joined."""
+    ranges = []
+    end = 0
+    for share, neighbours in groupby(stacks.values(), lambda stack: stack.share_read):
+        start = end
+        end += sum(stack.packed_bytes(weights) for stack in neighbours)
+        if share == share_read:
+            ranges.append(range(start, end))
+    return ranges
 
 
 def _packed_copy(checkpoint: Checkpoint, stacks: Mapping[str, Stack], weights: str, size: int) -> PackedCopy | None:
