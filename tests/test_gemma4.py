@@ -2,13 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
+from engines import load_target
 from families import all_cases
 from families.gemma4 import FULL, SLIDING
 from test_family_cases import TOKENS, assert_follows
 from tiny import reference_logits
 
 from forerun import Engine, Sampling
+from forerun.backends.base import PassSpec, View, chain_rows
+from forerun.backends.branches import prefill
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.nn.families import from_model_config
 
@@ -56,3 +60,19 @@ def test_skipping_layers_changes_no_token_and_is_refused_where_they_share_kv(tmp
     CASES["Gemma 4 E2B"].write(tmp_path / "E2B", hidden_size_per_layer_input=0)
     with pytest.raises(ForerunError, match="only the hidden state"):
         Engine(tmp_path / "E2B", "skip-layers")
+
+
+def test_an_early_exit_changes_no_bit_of_the_pass_that_verifies_it(tmp_path):
+    """As with Kangaroo. The hidden state at the exit is not enough to go on from."""
+    CASES["Gemma 4 E2B"].write(tmp_path)
+    backend = load_target(tmp_path, threads=1)
+    cache = backend.open(())
+    assert prefill(backend, cache, TOKENS[:20])
+    rows = chain_rows(cache, TOKENS[20:25], 5)
+    (expected,) = backend.forward([rows])
+    backend.commit(cache, ())
+
+    fork = backend.fork(cache, scratch=True)
+    backend.forward([chain_rows(fork, TOKENS[20:23])], PassSpec(taps=[1], view=View(exit=1)))
+    (verified,) = backend.forward([rows])
+    np.testing.assert_array_equal(verified.logits, expected.logits)

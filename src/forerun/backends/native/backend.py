@@ -132,7 +132,7 @@ class NativeBackend(PagedCaches):
         if spec.first_layer < self.layers:  # the norm and the head need no KV
             self.begin_pass(work)
         exit_layer = spec.view.exit if spec.view and spec.view.is_early_exit and spec.inputs is None else 0
-        if not exit_layer:
+        if not exit_layer or self.model.decoder.carries_more:  # a head start holds only the hidden state
             for item in work:
                 self._head_starts.record(item.cache, None)
             return self._run(work, spec)
