@@ -15,6 +15,7 @@ import pytest
 import torch
 from drafters import PROMPT, QUICK, states_by_transformers, tensors_of, train, write_prompts
 from engines import open_models
+from families import all_cases
 from tiny import REAL_MODEL, reference, reference_logits, result
 
 from forerun import Engine, ForerunError, Recipe, Sampling
@@ -267,6 +268,13 @@ def test_mistakes_are_named_and_spoil_nothing(deep, capsys, arguments, cause):
     assert run(["train", kind, "--model", str(deep), "--prompts", "p.txt", "--out", "out", *rest]) == 2
     assert cause in capsys.readouterr().err
     assert {path.name for path in Path().rglob("[!.]*") if path.is_file()} == {"p.txt", "one.txt"}
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4 E2B"])
+def test_a_model_with_unlike_layers_is_not_pruned(name, tmp_path, capsys):
+    all_cases()[name].write(tmp_path / "model")
+    train("standalone", tmp_path / "model", tmp_path / "out", status=2)
+    assert "give --width" in capsys.readouterr().err
 
 
 def test_a_finished_drafter_is_not_overwritten(deep, trained, capsys):

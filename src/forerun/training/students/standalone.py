@@ -22,6 +22,8 @@ from forerun.training.students.base import Round, Student
 WINDOW = 2048
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _NEW_LAYERS = 4
+# Their layers are all built alike, and pass on only the hidden state, so any of them make a model.
+_PRUNED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma2", "gemma3_text", "granite")
 
 
 def check_standalone(base: Model, target: Model, layers: int | None, width: int | None, exits: Sequence[int]) -> None:
@@ -32,10 +34,17 @@ def check_standalone(base: Model, target: Model, layers: int | None, width: int 
     depth = layers or (_NEW_LAYERS if width else base.dimensions.layers)
     if not width and depth > base.dimensions.layers:
         raise ForerunError(f"{base.name} has {base.dimensions.layers} layers: lower --layers")
-    if (layers or exits) and not width and base.why_not_native:
-        raise ForerunError(f"--layers and --exits need a model like Llama, and {base.name} is not")
+    if (layers or exits) and not width and not _can_lose_layers(base):
+        raise ForerunError(
+            f"only a model like Llama can lose layers or exit early, and {base.name} is not one: "
+            "give --width, or distil a whole --draft"
+        )
     if any(not 1 <= layer < depth for layer in exits):
         raise ForerunError(f"each of --exits must be from 1 to {depth - 1}")
+
+
+def _can_lose_layers(base: Model) -> bool:
+    return not base.why_not_native and base.transformers_config.model_type in _PRUNED_TYPES
 
 
 class ModelStudent(Student):
