@@ -9,6 +9,7 @@ from contextlib import suppress
 import gguf
 import numpy as np
 import pytest
+from families import all_cases
 from hypothesis import given
 from hypothesis import strategies as st
 from test_checkpoints import TOKENS, check_logits, load
@@ -23,7 +24,7 @@ from forerun.models.gguf.tensor_names import with_transformers_names
 from forerun.models.model import check_causal
 from forerun.models.repository import Repository
 from forerun.models.safetensors_files import read_checkpoint
-from forerun.models.tensor_names import with_native_names
+from forerun.models.tensor_names import named_by_family, with_native_names
 from forerun.models.tensors import Checkpoint
 from forerun.nn import families
 from forerun.nn.families.llama import COMMON_KEYS, PYTORCH_KEYS
@@ -187,7 +188,7 @@ def gguf_files(tiny, tmp_path_factory):
 def open_gguf(metadata, tensors):
     family = settings.family_from_header(metadata, tensors)
     check_usable(family)
-    named = with_transformers_names(tensors, family, family.decoder())
+    named = with_transformers_names(named_by_family(tensors, family), family, family.decoder())
     TracedModel(family.decoder(), Checkpoint("model", [], named, is_gguf=True))
 
 
@@ -208,6 +209,40 @@ def test_any_gguf_metadata_gives_a_model_or_our_error(gguf_files, index, changes
     tensors |= {names[place]: tensors[names[other]] for place, other in swaps}
     with suppress(ForerunError):
         open_gguf(metadata, tensors)
+
+
+CASES = all_cases()
+
+
+@pytest.fixture(scope="module")
+def case_headers(tmp_path_factory):
+    """For each case in families/ that has a GGUF file, its config and that file's metadata and tensors."""
+    headers = {}
+    for name, case in CASES.items():
+        if case.to_gguf:
+            folder = tmp_path_factory.mktemp("case")
+            case.write(folder)
+            headers[name] = case.config().to_dict(), *read_gguf(case.write_gguf(folder, folder / "model.gguf"))
+    return headers
+
+
+@given(data=st.data())
+def test_any_value_in_a_cases_config_or_metadata_gives_a_model_or_our_error(case_headers, data):
+    config, metadata, tensors = case_headers[data.draw(st.sampled_from(sorted(case_headers)))]
+    open_gguf(metadata, tensors)
+    with suppress(ForerunError):
+        changes = data.draw(st.dictionaries(st.sampled_from(sorted(config)), VALUES, min_size=1, max_size=2))
+        check_usable(families.from_model_config(config | changes))
+    keys = [key for key in metadata if key.startswith(f"{metadata['general.architecture']}.")]
+    with suppress(ForerunError):
+        changes = data.draw(st.dictionaries(st.sampled_from(keys), FLAT_VALUES, min_size=1, max_size=2))
+        open_gguf(metadata | changes, tensors)
+
+
+def test_more_layers_than_tensors_are_refused_before_any_is_built(case_headers):
+    _, metadata, tensors = case_headers["Granite MoE"]
+    with pytest.raises(ForerunError, match="block_count is 4096"):
+        settings.family_from_header(metadata | {"granitemoe.block_count": 4096}, tensors)
 
 
 def damaged(data, header_size, edits):

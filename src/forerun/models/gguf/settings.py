@@ -92,6 +92,8 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
         mlp_bias="blk.0.ffn_down.bias" in tensors,
     )
     layers = check_integer("block_count", settings.get("num_hidden_layers"), 1, 4096)
+    if layers > len(tensors):  # thousands of layers would take seconds to build
+        raise ForerunError(f"block_count is {layers}, and it has only {len(tensors)} tensors: choose another file")
     # The last blocks may be a head for multi-token prediction, which the model's own logits do not depend on.
     drafting_layers = check_integer("nextn_predict_layers", header.get("nextn_predict_layers", 0), 0, layers - 1)
     layers -= drafting_layers
