@@ -8,7 +8,7 @@ from families import all_cases
 from tiny import result
 from walks import Walk, backend_of, interrupted
 
-from forerun import Engine, Sampling
+from forerun import Engine, ForerunError, Sampling
 from forerun.backends.base import Rows, chain_rows
 from forerun.backends.branches import prefill
 from forerun.backends.state.recurrent import PROMPT_TAIL
@@ -155,3 +155,21 @@ def test_snapshots_stay_within_their_budget(hybrid, idle_share):
         backend.close(cache)
         assert backend.cached_pages <= min(pages // idle_share, pages // 4 + 2 * len(texts))
     assert (backend.reusable(texts[0]), backend.reusable(texts[-1])) == (0, 32)
+
+
+@pytest.mark.parametrize("limit", ["memory", "context"])
+def test_a_second_turn_resumes_where_one_chat_fills_the_cache(limit, tmp_path, monkeypatch):
+    """The snapshot at the answer's end is of no use to it, and must not push out that of the prompt."""
+    all_cases()["Qwen3.5"].write(tmp_path, linear_key_head_dim=128, linear_value_head_dim=128)  # a large state
+    loader = open_models(tmp_path).loader
+    budget = (2 * loader.fixed_pages + 12) * loader.page_bytes * 8 // 7
+    if limit == "context":  # the default budget, of which the prefix cache fills little
+        monkeypatch.setenv("FORERUN_FREE_MEMORY", str(loader.traced.packed_bytes("auto") + 2 * budget))
+    engine = Engine(tmp_path, "off", threads=1, **{limit: budget if limit == "memory" else 320})
+    engine.generate(TEXT[:220], SAMPLING)
+    assert engine.generate([*TEXT[:216], *TEXT[600:650]], SAMPLING).stats.cached_tokens >= 219 - PROMPT_TAIL
+
+
+def test_a_budget_below_one_state_is_not_blamed_on_the_context(hybrid):
+    with pytest.raises(ForerunError, match=r"shortest text needs .* raise memory$"):
+        Engine(hybrid, "off", memory=2 * open_models(hybrid).loader.page_bytes)

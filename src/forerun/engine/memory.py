@@ -75,19 +75,22 @@ class MemoryPlan:
         needed = target.least_pages(context)
         if allotment.pages < needed:
             size = format_size(self._budget_for(needed * page_bytes))
-            raise ForerunError(f"a context of {context} needs {size} of cache: raise memory or lower context")
+            if self._asked_context:
+                raise ForerunError(f"a context of {context} needs {size} of cache: raise memory or lower context")
+            raise ForerunError(f"even the shortest text needs {size} of cache: raise memory")
         self._window = target.window
         self.page_bytes = page_bytes
         self.allotment = allotment
         return allotment
 
-    def idle_pages(self, pages: int, window: Window = NO_WINDOW) -> int:
+    def idle_pages(self, pages: int, cost: StateCost) -> int:
         """For the prefix cache. A budget that the user did not choose is not filled with it, beyond one context."""
         if self._budget:
             return pages
         context = self._asked_context or self._longest_context
-        windows = 2 * window.pages_for(context)  # at the end of its prompt, and of its answer
-        return max(pages // _IDLE_SHARE, _pages_for(context) + windows)
+        # A window and a snapshot at the end of its prompt, and of its answer. The fixed pages hold two states.
+        to_resume = 2 * cost.window.pages_for(context) + cost.fixed_pages
+        return max(pages // _IDLE_SHARE, _pages_for(context) + to_resume)
 
     def describe(self, context: int) -> str:
         assert self.allotment

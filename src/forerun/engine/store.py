@@ -103,7 +103,7 @@ class ModelStore:
         if self._target.backend is None:
             cost = self._target_cost()
             pages = self.memory.settle(cost, self.spare_memory()).pages
-            self._target.backend = self.loader.start(pages, self.memory.idle_pages(pages, cost.window))
+            self._target.backend = self.loader.start(pages, self.memory.idle_pages(pages, cost))
         return self._target.backend
 
     @property
@@ -194,7 +194,7 @@ class ModelStore:
             plan = self.loader.plan_trained(drafter, weights)
             cost = StateCost(plan.page_bytes)
             pages = self.memory.pages_for_draft(cost, self._target_cost(), self.spare_memory())
-            backend = plan.start(pages, self.memory.idle_pages(pages))
+            backend = plan.start(pages, self.memory.idle_pages(pages, cost))
             self._add_draft(
                 LoadedDraft(f"{drafter.name} {drafter.network.kind} {weights}", backend, plan.cost_hint), cost
             )
@@ -240,7 +240,7 @@ class ModelStore:
         planned = self.memory.pages_for_draft(cost, target_cost, self.spare_memory())
         on_its_device = loader.spare_memory() // 2 // loader.page_bytes
         pages = max(cost.least_pages(1), min(planned, on_its_device))
-        backend = loader.start(pages, self.memory.idle_pages(pages, cost.window))
+        backend = loader.start(pages, self.memory.idle_pages(pages, cost))
         if backend.shapes == "roots":
             raise ForerunError(f"{draft.name} cannot take back a guess, so it cannot draft: choose another")
         self._add_draft(LoadedDraft(f"{draft.name} {weights}", backend, loader.cost_hint), cost)

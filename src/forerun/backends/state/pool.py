@@ -9,7 +9,8 @@ from forerun.backends.state.prefixes import Node, PrefixTree
 from forerun.backends.state.snapshots import Snapshots
 from forerun.backends.state.windows import WindowPages
 
-_SNAPSHOT_SHARE = 4  # snapshots take at most one page in this many, but one of them is always allowed
+_SNAPSHOT_SHARE = 4  # snapshots take at most one page in this many
+_ALWAYS_KEPT = 2  # snapshots, beyond that share: a chat goes on from the end of either its prompt or its answer
 
 
 class PagePool:
@@ -54,7 +55,7 @@ class PagePool:
     def trim(self) -> None:
         """Brings the prefix cache back within its limits."""
         snapshots = self.snapshots
-        while len(list(snapshots)) > 1 and len(snapshots.pages) > self._total_pages // _SNAPSHOT_SHARE:
+        while len(list(snapshots)) > _ALWAYS_KEPT and len(snapshots.pages) > self._total_pages // _SNAPSHOT_SHARE:
             snapshots.evict()
         if len(self.tree.by_page) + len(snapshots.pages) + len(self.windows.pages) > self._idle_pages:
             in_use = self.in_use()
