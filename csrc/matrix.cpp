@@ -93,6 +93,7 @@ void Matrix::for_each_block(int first_channel, size_t rows, const Task& task) co
 }
 
 float Matrix::pack(int first_channel, std::span<const uint8_t> rows, Format stored) {
+  require(!arena_->is_read_only(), "the matrix lies in a mapped file");
   require(is_quantised(stored) ? stored == format_ && inputs_ % (blocks_in_unit(stored) * kBlock) == 0
                                : can_be_made_from_floats(format_),
           "the rows cannot be converted to this format");

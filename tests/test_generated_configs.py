@@ -18,8 +18,8 @@ from forerun.nn.families.llama import COMMON_KEYS, PYTORCH_KEYS
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 30).tolist()
 HEAD_DIM = 8
-# test_family_cases.py has the others.
-DENSE_FAMILIES = sorted(FAMILIES.keys() - {case.model_type for case in all_cases().values()})
+# test_family_cases.py has the others. Its case of Qwen4 MoE has one of that network's two names.
+DENSE_FAMILIES = sorted(FAMILIES.keys() - {"qwen4_moe_text", *(case.model_type for case in all_cases().values())})
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 

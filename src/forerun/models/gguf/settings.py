@@ -15,8 +15,6 @@ from forerun.nn.families.llama import Llama
 from forerun.nn.rope import FULL, SLIDING
 from forerun.nn.settings import Settings
 
-# llama.cpp has a second architecture for Nemotron-H's models with experts.
-_FAMILIES = GGUF_FAMILIES | {"nemotron_h_moe": GGUF_FAMILIES["nemotron_h"]}
 _SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -72,13 +70,13 @@ _USUAL_ROPE_BASE = 10000.0  # llama.cpp's default
 
 def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Llama:
     architecture = str(metadata.get("general.architecture"))
-    if architecture not in _FAMILIES:
+    if architecture not in GGUF_FAMILIES:
         raise ForerunError(
-            f"the architecture {architecture!r:.60} is not supported: choose from {', '.join(_FAMILIES)}"
+            f"the architecture {architecture!r:.60} is not supported: choose from {', '.join(GGUF_FAMILIES)}"
         )
     if "token_embd.weight" not in tensors:
         raise ForerunError("it has no embeddings, so it is not a whole model")
-    family = _FAMILIES[architecture]
+    family = GGUF_FAMILIES[architecture]
     header = {key.partition(".")[2]: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
     _check_keys(architecture, header, has_longrope=SHORT_FACTORS in tensors)
     names = {**_SETTINGS, **family.gguf_keys}
@@ -122,7 +120,7 @@ def family_from_header(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor
 
 
 def _check_keys(architecture: str, header: Mapping[str, Any], has_longrope: bool) -> None:
-    family = _FAMILIES[architecture]
+    family = GGUF_FAMILIES[architecture]
     applied = {*_SETTINGS, *_ROPE_SETTINGS, *_OTHER_APPLIED, *family.gguf_keys}
     if has_longrope:
         applied.add("rope.scaling.attn_factor")

@@ -18,6 +18,7 @@ _CLASSES: list[type[Llama]] = [
 # A name belongs to the class that states it, and not to those that inherit it.
 FAMILIES = {name: family for family in _CLASSES if (name := vars(family).get("model_type"))}
 GGUF_FAMILIES = {name: family for family in _CLASSES if (name := vars(family).get("gguf_architecture"))}
+GGUF_FAMILIES |= {name: family for family in _CLASSES for name in vars(family).get("more_gguf_architectures", ())}
 
 
 def find_family(model_type: object) -> type[Llama]:

@@ -39,6 +39,7 @@ class Llama:
     defaults: ClassVar[Mapping[str, Any]] = {}  # transformers', for keys that a config.json may leave out
 
     gguf_architecture: ClassVar[str | None] = "llama"
+    more_gguf_architectures: ClassVar[tuple[str, ...]] = ()  # where llama.cpp has several for the family
     gguf_keys: ClassVar[Mapping[str, str]] = {}  # from a header key that only this family has to its setting
     gguf_tensors: ClassVar[Mapping[str, str]] = {}  # names that the gguf package lacks, without a layer's prefix
     gguf_interleaves_rope: ClassVar[bool] = True  # its converter reorders the rows of queries and keys

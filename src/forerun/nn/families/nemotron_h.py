@@ -106,6 +106,7 @@ class NemotronH(Llama):
         "moe_shared_expert_intermediate_size": 7688,
     }
     gguf_architecture = "nemotron_h"
+    more_gguf_architectures = ("nemotron_h_moe",)
     gguf_keys = {
         "attention.layer_norm_rms_epsilon": "layer_norm_epsilon",
         "attention.layer_norm_epsilon": "layer_norm_epsilon",  # a file has either or both
