@@ -75,10 +75,14 @@ class NativeLoader:
     @cached_property
     def cost_hint(self) -> CostHint:
         decoder = self._decoder
-        tables = {weight for weight in decoder.find(Weight) if weight.is_vocabulary} - {decoder.head.weight}
+        # Further tables of embeddings can hold half of the weights, and a pass reads next to none of them.
+        tables = {weight for weight in decoder.find(Weight) if weight.is_vocabulary}
+        tables -= {decoder.embedding.weight, decoder.head.weight}
         multiplied = decoder.active_size - sum(math.prod(table.shape) for table in tables)
         weight_seconds = self.estimated_bytes(self.packed) / self._weight_count / _BANDWIDTH  # to read one
-        experts = [each for sublayer in decoder.sublayers for each in sublayer.find(Experts)]  # a loop repeats some
+        experts = decoder.find(Experts)
+        if experts:  # a loop repeats some
+            experts = [each for sublayer in decoder.sublayers for each in sublayer.find(Experts)]
         state_bytes = self._state_layout.state_bytes
         return CostHint(
             reading=multiplied * weight_seconds + state_bytes / _BANDWIDTH,
