@@ -107,3 +107,16 @@ def test_the_zeros_of_a_sound_model_are_let_through(scratch, forms, seed, dtype)
         tensors[f"{number}.weight"] = matrix.astype(dtype)
     save_file(tensors, scratch)
     assert check_not_zeroed(tensors_in(scratch)) is None
+
+
+def test_a_large_file_is_probed_again_only_once_it_has_changed(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.models.damage._REMEMBERED_BYTES", 0)
+    path = altered(target, tmp_path) / "model.safetensors"
+    tensors = tensors_in(path)
+    check_not_zeroed(tensors)
+    with monkeypatch.context() as patch:
+        patch.setattr("forerun.models.damage._TensorFile", lambda *_: pytest.fail("it was probed again"))
+        check_not_zeroed(tensors)
+    zero(path, 0.3, 0.6)
+    with pytest.raises(ForerunError, match="only zeros in bytes"):
+        check_not_zeroed(tensors)

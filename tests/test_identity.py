@@ -82,7 +82,7 @@ def test_one_byte_of_a_large_file_is_noticed_at_once(large):
 
 def test_a_file_is_not_hashed_within_the_tick_of_its_last_change(large, monkeypatch):
     ages = []
-    monkeypatch.setattr(identity, "_FINE_TICK", 0.2)
+    monkeypatch.setattr("forerun.models.file_notes._FINE_TICK", 0.2)
     monkeypatch.setattr(identity, "_hash_file", lambda _: ages.append(time.time() - large.stat().st_ctime) or "")
     files_identity([large])
     assert ages[0] > 0.19

@@ -13,6 +13,7 @@ import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.files import read_errors
+from forerun.models.file_notes import remembered
 from forerun.models.tensors import Tensor
 
 LFS_POINTER = "version https://git-lfs"
@@ -21,6 +22,7 @@ _FEWEST_PROBES = 256
 _LONGEST_STEP = 2**20 - 2**10
 _PROBE_BYTES = 1024
 _SCAN_BYTES = 2**16
+_REMEMBERED_BYTES = 2**29
 # This many zeros in a row do not occur by chance, even in a pruned matrix.
 _EDGE_BYTES = 32
 _NORM = re.compile(r"(norm|(^|\.)ln_\w+)\.weight$")
@@ -37,14 +39,24 @@ def check_not_zeroed(tensors: Mapping[str, Tensor]) -> None:
     """Takes all the tensors of one or more files, and raises ForerunError if a file has a gap."""
     for path in dict.fromkeys(tensor.path for tensor in tensors.values()):
         in_file = {name: tensor for name, tensor in tensors.items() if tensor.path == path and tensor.size}
-        with path.open("rb") as file:
-            gap = _TensorFile(file.fileno(), in_file).find_gap() if in_file else None
-        if gap:
+        if in_file and (gap := _describe_gap(path, in_file)):
             # On the hub the name is a link. Deleting only that would bring the same bytes back.
             raise ForerunError(
-                f"{path.name} has only zeros in bytes {gap.start} to {gap.stop}, as after a broken download: "
+                f"{path.name} has only zeros in {gap}, as after a broken download: "
                 f"delete {path.resolve()} and download it again"
             )
+
+
+def _describe_gap(path: Path, tensors: Mapping[str, Tensor]) -> str:
+    """Empty if there is none. A large file is probed only once, since later starts read its packed copy instead."""
+    with path.open("rb") as file:
+
+        def probe() -> str:
+            gap = _TensorFile(file.fileno(), tensors).find_gap()
+            return f"bytes {gap.start} to {gap.stop}" if gap else ""
+
+        is_large = os.fstat(file.fileno()).st_size >= _REMEMBERED_BYTES
+        return remembered("gap", path, file.fileno(), probe) if is_large else probe()
 
 
 class _TensorFile:

@@ -7,16 +7,15 @@ import hashlib
 import json
 import logging
 import os
-import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.files import atomic_writer, cache_folder, read_errors, read_json_object
+from forerun.files import read_errors
 from forerun.machine import default_threads, format_size
+from forerun.models.file_notes import remembered
 from forerun.models.model import Model
 from forerun.models.repository import ADAPTER, Repository
 from forerun.models.safetensors_files import shard_names
@@ -40,11 +39,6 @@ _READ_BYTES = 2**20
 _REMEMBERED_BYTES = 2**22
 # A larger one takes long enough to deserve a notice.
 _ANNOUNCED_BYTES = 2**30
-_SAMPLES = 16
-_SAMPLE_BYTES = 4096
-# The ticks of file systems' clocks, in seconds: FAT's is the longest, and those with fractions follow the kernel's.
-_COARSE_TICK = 2.0
-_FINE_TICK = 0.02
 
 log = logging.getLogger("forerun")
 
@@ -88,45 +82,14 @@ def _file_digest(path: Path) -> str:
     with read_errors(path), path.open("rb") as file:
         if os.fstat(file.fileno()).st_size < _REMEMBERED_BYTES:
             return _hash_file(file.fileno())
-        return _remembered_digest(path, file.fileno())
+        return remembered("digest", path, file.fileno(), partial(_hash_large_file, path, file.fileno()))
 
 
-def _remembered_digest(path: Path, descriptor: int) -> str:
-    note_path = cache_folder() / "digests" / f"{_sha256(os.fsencode(path.resolve()))[:24]}.json"
-    signature = _signature(descriptor)
-    with suppress(ForerunError):
-        note = read_json_object(note_path)
-        if note.get("signature") == signature and isinstance(note.get("digest"), str):
-            return str(note["digest"])
-    state = os.fstat(descriptor)
-    if state.st_size >= _ANNOUNCED_BYTES:
-        log.info("Computing the checksum of %s, once (%s)", path, format_size(state.st_size))
-    _wait_for_next_tick(state.st_ctime_ns)
-    digest = _hash_file(descriptor)
-    if _signature(descriptor) != signature:
-        raise ForerunError(f"{path} changed while it was being read: try again")
-    with suppress(ForerunError), atomic_writer(note_path, durable=False) as file:
-        file.write(json.dumps({"signature": signature, "digest": digest}).encode())
-    return digest
-
-
-def _signature(descriptor: int) -> list[int | str]:
-    """Changes whenever the file does. `cp -p` and archives restore the time of modification, but cannot set ctime.
-
-    The samples are for file systems that keep no true ctime, such as FAT and mounted buckets.
-    """
-    state = os.fstat(descriptor)
-    offsets = (state.st_size * index // _SAMPLES for index in range(_SAMPLES))
-    samples = b"".join(os.pread(descriptor, _SAMPLE_BYTES, offset) for offset in offsets)
-    return [state.st_size, state.st_mtime_ns, state.st_ctime_ns, state.st_ino, _sha256(samples)]
-
-
-def _wait_for_next_tick(changed_ns: int) -> None:
-    """A second write within one tick leaves ctime as it is, so a file is hashed only once that tick is over."""
-    tick = _FINE_TICK if changed_ns % 10**9 else _COARSE_TICK
-    age = max(0.0, time.time() - changed_ns / 1e9)
-    if age < tick:
-        time.sleep(tick - age)
+def _hash_large_file(path: Path, descriptor: int) -> str:
+    size = os.fstat(descriptor).st_size
+    if size >= _ANNOUNCED_BYTES:
+        log.info("Computing the checksum of %s, once (%s)", path, format_size(size))
+    return _hash_file(descriptor)
 
 
 def _hash_file(descriptor: int) -> str:
